@@ -1,0 +1,36 @@
+"""What lower floating-point precision costs and what tensor cores buy, by measurement."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from precisionlab.bench.timing import measure, race
+    from precisionlab.modes import precision
+    from precisionlab.numerics.formats import Format, get_format
+    from precisionlab.numerics.rounding import round_to
+    from precisionlab.numerics.summation import accumulate
+
+__version__ = "0.1.0"
+__all__ = ["Format", "accumulate", "get_format", "measure", "precision", "race", "round_to"]
+
+# Names load on first use, so that the command line can reject a typo without waiting for torch.
+_HOMES = {
+    "Format": "numerics.formats",
+    "get_format": "numerics.formats",
+    "round_to": "numerics.rounding",
+    "accumulate": "numerics.summation",
+    "measure": "bench.timing",
+    "race": "bench.timing",
+    "precision": "modes",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Timing, hardware facts, and evidence of what ran."""

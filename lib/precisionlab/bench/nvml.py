@@ -1,0 +1,143 @@
+"""What NVIDIA's management library can tell about a card. A reading is None where NVML or the card lacks it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+_THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "temperature", 0x40: "temperature", 0x80: "power brake"}
+
+
+@cache
+def _library() -> Any:
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def _ask(function: str, *args: Any) -> Any:
+    library = _library()
+    if not hasattr(library, function):
+        return None
+    try:
+        return getattr(library, function)(*args)
+    except library.NVMLError:
+        return None
+
+
+def driver_version() -> str | None:
+    version: str | None = _ask("nvmlSystemGetDriverVersion")
+    return version
+
+
+def card_count() -> int:
+    return int(_ask("nvmlDeviceGetCount") or 0)
+
+
+@dataclass(frozen=True)
+class Reading:
+    at: float  # time.perf_counter()
+    clock_mhz: int | None
+    watts: float | None  # NVML averages this over about a second
+    joules: float | None  # since the driver loaded; it moves in steps
+    throttled: frozenset[str]
+
+
+class Card:
+    """One GPU, found by UUID because NVML's numbering ignores CUDA_VISIBLE_DEVICES."""
+
+    def __init__(self, uuid: str | None) -> None:
+        self._handle = _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}") if uuid else None
+
+    def _ask(self, function: str, *args: Any) -> Any:
+        return None if self._handle is None else _ask(function, self._handle, *args)
+
+    def _thousandths(self, function: str) -> float | None:
+        value = self._ask(function)
+        return None if value is None else float(value) / 1000
+
+    def limits(self) -> dict[str, float | None]:
+        return {
+            "max_clock_mhz": self._ask("nvmlDeviceGetMaxClockInfo", 1),
+            "power_limit_watts": self._thousandths("nvmlDeviceGetEnforcedPowerLimit"),
+        }
+
+    def read(self, *, energy: bool = False) -> Reading:
+        joules = self._thousandths("nvmlDeviceGetTotalEnergyConsumption") if energy else None
+        at = time.perf_counter()
+        reasons = self._ask("nvmlDeviceGetCurrentClocksThrottleReasons") or 0
+        throttled = frozenset(name for bit, name in _THROTTLES.items() if reasons & bit)
+        clock, watts = self._ask("nvmlDeviceGetClockInfo", 1), self._thousandths("nvmlDeviceGetPowerUsage")
+        return Reading(at, clock, watts, joules, throttled)
+
+    @contextmanager
+    def watching(self) -> Iterator[list[Reading]]:
+        """Collect readings in the background, so that taking them leaves no gap in the load."""
+        readings: list[Reading] = []
+        done = threading.Event()
+
+        def poll() -> None:
+            while self._handle is not None and not done.wait(0.005):
+                readings.append(self.read(energy=True))
+
+        thread = threading.Thread(target=poll, daemon=True)
+        thread.start()
+        try:
+            yield readings
+        finally:
+            done.set()
+            thread.join()
+
+    def processes(self) -> int:
+        return len(self._ask("nvmlDeviceGetComputeRunningProcesses") or ())
+
+    def in_use(self) -> str | None:
+        """Signs of another user, for a caller that is not on the card itself. A container may hide their processes."""
+        memory = self._ask("nvmlDeviceGetMemoryInfo")
+        gibibytes = memory.used / 2**30 if memory else 0
+        if count := self.processes():
+            return f"{count} other process{'es' * (count > 1)} on it, {gibibytes:.1f} GiB in use"
+        # An idle card holds up to a percent of its memory for the driver.
+        return f"{gibibytes:.1f} GiB of its memory in use" if memory and memory.used > 0.04 * memory.total else None
+
+    def activity(self, load: Callable[[], object]) -> tuple[float, float] | None:
+        """The percentage of time that tensor cores and that SMs were active during `load`, which takes over 0.1 s.
+
+        These GPM counters need Hopper or newer, and cover the whole card.
+        """
+        if not getattr(self._ask("nvmlGpmQueryDeviceSupport"), "isSupportedDevice", False):
+            return None
+        library = _library()
+        request = library.c_nvmlGpmMetricsGet_t()
+        request.version, request.numMetrics = library.NVML_GPM_METRICS_GET_VERSION, 2
+        request.metrics[0].metricId = library.NVML_GPM_METRIC_ANY_TENSOR_UTIL
+        request.metrics[1].metricId = library.NVML_GPM_METRIC_SM_UTIL
+        before, after = library.nvmlGpmSampleAlloc(), library.nvmlGpmSampleAlloc()
+        request.sample1, request.sample2 = before, after
+        try:
+            if self._ask("nvmlGpmSampleGet", before) is None:
+                return None
+            load()
+            if self._ask("nvmlGpmSampleGet", after) is None or _ask("nvmlGpmMetricsGet", request) is None:
+                return None
+            tensor, sm = request.metrics[0], request.metrics[1]
+            return None if tensor.nvmlReturn or sm.nvmlReturn else (tensor.value, sm.value)
+        finally:
+            library.nvmlGpmSampleFree(before)
+            library.nvmlGpmSampleFree(after)
+
+
+def mean_watts(readings: list[Reading]) -> float | None:
+    """Power from the energy counter, between its first and last step. A window cut anywhere else is a step out."""
+    steps = [(now.at, now.joules) for then, now in pairwise(readings) if now.joules and now.joules != then.joules]
+    return (steps[-1][1] - steps[0][1]) / (steps[-1][0] - steps[0][0]) if len(steps) > 2 else None

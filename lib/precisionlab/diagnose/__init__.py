@@ -1,0 +1,1 @@
+"""Tools that answer for the user's own environment and data."""

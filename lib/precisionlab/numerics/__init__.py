@@ -1,0 +1,1 @@
+"""Formats, rounding and summation: pure functions that import nothing else of precisionlab."""

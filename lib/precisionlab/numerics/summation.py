@@ -1,0 +1,192 @@
+"""Sums in which every term and every addition is rounded to a format."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from .exact import check_mode, round_scalar
+from .formats import FORMATS, Format, get_format
+from .rounding import RandomSource, numpy_generator, round_to
+
+METHODS = ("recursive", "pairwise", "blocked", "kahan")
+
+_CHUNK = 1 << 16
+_NATIVE = {FORMATS["fp64"]: np.float64, FORMATS["fp32"]: np.float32, FORMATS["fp16"]: np.float16}
+
+
+def accumulate(
+    x: Any,
+    fmt: Any,
+    *,
+    method: str = "recursive",
+    mode: str = "nearest_even",
+    block_size: int = 128,
+    generator: RandomSource = None,
+) -> float:
+    """Sum a vector as hardware that had only `fmt` would: each term is rounded to it, and so is each addition.
+
+    - recursive: from first to last.
+    - pairwise: neighbours are added in pairs, level by level. An odd one out moves up unchanged.
+    - blocked: runs of `block_size` terms are summed recursively, and then their sums are.
+    - kahan: compensated summation. The last correction is not added back.
+
+    Terms are rounded to nearest even; `mode` and `generator` govern the additions. Overflow and NaN behave as in
+    `round_to`, so Kahan's method turns an infinity into NaN at the next term. An empty vector sums to 0.
+    """
+    fmt = get_format(fmt)
+    check_mode(mode)
+    if method not in METHODS:
+        raise ValueError(f"Unknown summation method {method!r}. Use one of {', '.join(METHODS)}.")
+    if not hasattr(block_size, "__index__") or block_size < 1:
+        raise ValueError(f"block_size must be a whole number of at least 1, not {block_size!r}")
+    terms = _terms(x, fmt)
+    if len(terms) == 0:
+        return 0.0
+    adder = _Adder(fmt, mode, generator)
+    with np.errstate(all="ignore"):
+        if method == "kahan":
+            return _kahan(terms, adder)
+        if method == "pairwise":
+            return _pairwise(terms, adder)
+        return _recursive(_block_sums(terms, block_size, adder) if method == "blocked" else terms, adder)
+
+
+def _terms(x: Any, fmt: Format) -> np.ndarray:
+    if not isinstance(x, torch.Tensor):
+        x = np.asarray(list(x) if isinstance(x, Iterator) else x)
+    if x.ndim != 1:
+        raise ValueError(f"accumulate takes a vector, not shape {tuple(x.shape)}. Flatten it in the order you mean.")
+    rounded = round_to(x.tolist() if x.dtype == object else x, fmt)
+    return rounded.double().cpu().numpy() if isinstance(rounded, torch.Tensor) else np.asarray(rounded, np.float64)
+
+
+class _Adder:
+    """Correctly rounded addition in a format, of two floats (`one`) or of two arrays (`many`)."""
+
+    def __init__(self, fmt: Format, mode: str, generator: RandomSource) -> None:
+        self.fmt, self.mode = fmt, mode
+        self.native = _NATIVE.get(fmt) if mode == "nearest_even" else None
+        self._rng = numpy_generator(generator) if mode == "stochastic" else None
+        self._uniform = self._draws().__next__
+        # Rounding through float64 is as good as rounding once if float64 has over twice the bits (Figueroa, 1995).
+        self._via_float64 = mode == "nearest_even" and fmt.fraction_bits <= 24 and fmt.exponent_bits <= 10
+        # Otherwise a float64 sum that remembers being inexact will do, if it has two bits to spare.
+        self._via_odd = fmt.fraction_bits <= 50
+        self.one: Callable[[float, float], float] = self._exactly
+        if self.native is np.float64:
+            self.one = operator.add
+        elif self._via_float64:
+            self.one = self._splitting_adder()
+        elif self._via_odd:
+            self.one = self._stepping_adder()
+
+    def many(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        total: np.ndarray = a + b
+        if self.native is np.float64:
+            return total
+        if self._via_float64:
+            return np.asarray(round_to(total, self.fmt))
+        return np.fromiter(map(self.one, a.tolist(), b.tolist()), np.float64, len(a))
+
+    def _draws(self) -> Iterator[float]:
+        while self._rng is not None:
+            yield from self._rng.random(4096).tolist()
+
+    def _exactly(self, a: float, b: float) -> float:
+        if a + b == 0:
+            return -(-a - b) if self.mode == "down" else a + b  # IEEE 754: x − x is −0 when rounding down
+        total = Fraction(a) + Fraction(b) if math.isfinite(a) and math.isfinite(b) else a + b
+        return round_scalar(total, self.fmt, mode=self.mode, uniform=self._uniform)
+
+    def _splitting_adder(self) -> Callable[[float, float], float]:
+        """Veltkamp's splitting rounds to nearest even in three operations. A subnormal sum is exact as it is."""
+        splitter, top, exactly = 2.0 ** (52 - self.fmt.fraction_bits) + 1, self.fmt.max, self._exactly
+        bottom = -top
+
+        def add(a: float, b: float) -> float:
+            total = a + b
+            if bottom <= total <= top:
+                scaled = total * splitter
+                return scaled - (scaled - total) if total else total
+            return exactly(a, b)
+
+        return add
+
+    def _stepping_adder(self) -> Callable[[float, float], float]:
+        """Count the format's steps in the float64 sum, and let the part that float64 lost break the ties."""
+        top, per_step, exactly, ulp = self.fmt.max, 2.0 ** (52 - self.fmt.fraction_bits), self._exactly, math.ulp
+        uniform, floor = self._uniform, math.floor
+        rules: dict[str, Callable[[float], int]] = {
+            "nearest_even": round,
+            "nearest_away": lambda steps: math.trunc(2 * steps) - math.trunc(steps),
+            "toward_zero": math.trunc,
+            "up": math.ceil,
+            "down": math.floor,
+            "stochastic": lambda steps: (below := floor(steps)) + (uniform() < steps - below),
+        }
+        whole = rules[self.mode]
+
+        def add(a: float, b: float) -> float:
+            total = a + b
+            if not 1e-300 < abs(total) < top:
+                return exactly(a, b)
+            part = total - a
+            lost = (a - (total - part)) + (b - part)
+            if lost and not total / ulp(total) % 2:
+                total = math.nextafter(total, math.copysign(math.inf, lost))
+            spacing = ulp(total) * per_step
+            return whole(total / spacing) * spacing
+
+        return add
+
+
+def _chunks(terms: np.ndarray) -> Iterator[np.ndarray]:
+    return (terms[start : start + _CHUNK] for start in range(0, len(terms), _CHUNK))
+
+
+def _recursive(terms: np.ndarray, adder: _Adder) -> float:
+    if adder.native is not None:
+        return float(np.add.accumulate(terms.astype(adder.native))[-1])
+    total, add = float(terms[0]), adder.one
+    for chunk in _chunks(terms[1:]):
+        if math.isfinite(total):
+            for term in chunk.tolist():
+                total = add(total, term)
+        else:
+            total += float(chunk[~np.isfinite(chunk)].sum())  # finite terms no longer matter
+    return total
+
+
+def _pairwise(terms: np.ndarray, adder: _Adder) -> float:
+    while len(terms) > 1:
+        paired = len(terms) // 2 * 2
+        terms = np.append(adder.many(terms[0:paired:2], terms[1:paired:2]), terms[paired:])
+    return float(terms[0])
+
+
+def _block_sums(terms: np.ndarray, size: int, adder: _Adder) -> np.ndarray:
+    if len(terms) < 64 * size:
+        return np.array([_recursive(terms[start : start + size], adder) for start in range(0, len(terms), size)])
+    sums = terms[::size].copy()
+    for offset in range(1, size):
+        column = terms[offset::size]
+        sums[: len(column)] = adder.many(sums[: len(column)], column)
+    return sums
+
+
+def _kahan(terms: np.ndarray, adder: _Adder) -> float:
+    total, excess, add = float(terms[0]), 0.0, adder.one
+    for chunk in _chunks(terms[1:]):
+        for term in chunk.tolist():
+            corrected = add(term, -excess)
+            new_total = add(total, corrected)
+            excess = add(add(new_total, -total), -corrected)
+            total = new_total
+        if math.isnan(total):
+            break
+    return total

@@ -1,0 +1,107 @@
+"""The shared look of figures: one colour for each format, a claim for a title, and labels on the lines."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+# Okabe and Ito's colour-blind-safe palette, extended from Paul Tol's. A mode has its format's colour.
+COLOURS = {
+    "fp64": "#000000",
+    "fp32": "#0072B2",
+    "tf32": "#009E73",
+    "bf16": "#E69F00",
+    "fp16": "#D55E00",
+    "fp16-acc": "#882255",
+    "e4m3": "#CC79A7",
+    "e5m2": "#56B4E9",
+    "e3m2": "#999933",
+    "e2m3": "#332288",
+    "e2m1": "#777777",
+    "int8": "#8C6D31",
+}
+COLOURS |= {"fp8": COLOURS["e4m3"], "amp-bf16": COLOURS["bf16"], "amp-fp16": COLOURS["fp16"]}
+GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": ":", "linewidth": 1.2}  # for a bound or a baseline
+
+_STYLE: dict[Any, Any] = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "grid.color": "0.92",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "lines.markersize": 4,
+}
+
+
+def chart(title: str, x: str, y: str, *, log: str = "", panels: int = 1, height: float = 4) -> tuple[Figure, Any]:
+    """Start a figure whose title states its claim. `log` names the logarithmic axes: "x", "y" or "xy"."""
+    plt.rcParams.update(_STYLE)
+    fig, axes = plt.subplots(1, panels, figsize=(8, height), sharey=True, layout="constrained")
+    fig.suptitle(textwrap.fill(title, 84), x=0.01, ha="left", fontsize=11.5, fontweight="bold")
+    for ax in fig.axes:
+        ax.set(xlabel=x, xscale="log" if "x" in log else "linear", yscale="log" if "y" in log else "linear")
+    fig.axes[0].set_ylabel(y)
+    return fig, axes
+
+
+def plain_ticks(axis: Any, values: Any = None) -> None:
+    """Write a logarithmic axis's ticks as ordinary numbers, at `values` or at 1, 2 and 5 in each decade."""
+    if values is None:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    else:
+        axis.set_ticks(list(values))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def label_lines(ax: Axes) -> None:
+    """Name each labelled line in the right margin, level with its end, and spread names that would overlap."""
+    ax.figure.canvas.draw()
+    to_axes = ax.transAxes.inverted()
+    ends = []
+    for line in ax.get_lines():
+        points = to_axes.transform(line.get_transform().transform(np.asarray(line.get_xydata())))
+        heights = points[np.isfinite(points).all(axis=1), 1]
+        if len(heights) and not str(line.get_label()).startswith("_"):
+            ends.append((float(np.clip(heights[-1], 0, 1)), str(line.get_label()), line.get_color()))
+    ends.sort(key=lambda end: end[0])
+    heights = _spread(np.array([end[0] for end in ends]), 11 * ax.figure.dpi / 72 / ax.bbox.height)
+    for height, (_, label, colour) in zip(heights, ends, strict=True):
+        ax.text(1.01, height, label, color=colour, fontsize=9, va="center", transform=ax.transAxes)
+
+
+def _spread(heights: np.ndarray, gap: float) -> np.ndarray:
+    """Move sorted heights at least `gap` apart, half by pushing up and half by pushing down."""
+    room = gap * np.arange(len(heights))
+    up, down = np.maximum.accumulate(heights - room), np.minimum.accumulate((heights - room)[::-1])[::-1]
+    return np.asarray(np.clip((up + down) / 2, 0, max(0, 1 - gap * (len(heights) - 1))) + room)
+
+
+def speed_against_error(title: str, points: Mapping[str, tuple[float, float]]) -> Figure:
+    """One labelled dot for each mode, given as (relative error, TFLOP/s)."""
+    fig, ax = chart(title, "relative error against float64 (further left is more accurate)", "TFLOP/s", log="xy")
+    plain_ticks(ax.yaxis)
+    for name, point in points.items():
+        ax.plot(*point, "o", markersize=9, color=COLOURS.get(name, "0.3"))
+    ax.margins(x=0.12, y=0.15)
+    fig.canvas.draw()
+    taken = [ax.figure.bbox.from_bounds(*(ax.transData.transform(point) - 7), 14, 14) for point in points.values()]
+    for name, point in points.items():
+        style: dict[str, Any] = {"color": COLOURS.get(name, "0.3"), "textcoords": "offset points", "fontsize": 10}
+        places = [(8, 0, "left", "center"), (-8, 0, "right", "center"), (0, 8, "center", "bottom")]
+        for x, y, ha, va in [*places, (0, -8, "center", "top"), (0, -20, "center", "top")]:
+            label = ax.annotate(name, point, (x, y), ha=ha, va=va, **style)
+            if y == -20 or not label.get_window_extent().count_overlaps(taken):
+                break
+            label.remove()
+        taken.append(label.get_window_extent())
+    return fig
