@@ -40,7 +40,7 @@ def headline(
     kind: Kind = "measured",
     featured: bool = False,
 ) -> None:
-    """Add a row to headlines.csv. A `value` with `.low` and `.high` brings its interval; `featured` ones open the report."""
+    """Add a row to headlines.csv. A `value` with `.low` and `.high` has an interval. `featured` opens the report."""
     number = float(value)
     low, high = float(getattr(value, "low", number)), float(getattr(value, "high", number))
     if not all(map(math.isfinite, (number, low, high))):
@@ -64,7 +64,7 @@ def table(name: str, frame: pd.DataFrame, *, kind: Kind = "measured", show: bool
 
 
 def figure(name: str, fig: Figure, *, kind: Kind = "measured", lead: bool = False) -> None:
-    """Label, save, show and close a figure. The report opens with the `lead` figure of the last notebook that has one."""
+    """Label, save, show and close a figure. The report opens with the last `lead` figure of the suite."""
     title = fig.get_suptitle() or fig.axes[0].get_title("left")
     fig.text(1, 0, kind, ha="right", va="top", fontsize=8, color="0.4")
     png = _small_png(fig)

@@ -107,7 +107,7 @@ def kernel_names(fn: Function) -> tuple[str, ...]:
             torch.cuda.synchronize()
     except RuntimeError:
         return ()
-    events = [event for event in profile.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
+    events = [event for event in profile.events() or () if event.device_type.name == "CUDA"]
     return tuple(dict.fromkeys(event.name for event in sorted(events, key=lambda event: -event.device_time)))
 
 

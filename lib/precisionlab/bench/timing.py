@@ -115,6 +115,7 @@ class _Lane:
     """One rival's stopwatch, and what has been read from it."""
 
     def __init__(self, fn: Function, device: torch.device | None, cache: str, launch: str, load: str) -> None:
+        self.context: Callable[[], AbstractContextManager[Any]]
         self.context, fn = (fn.context, fn.fn) if isinstance(fn, Within) else (nullcontext, fn)
         self.samples: list[float] = []
         self.readings: list[nvml.Reading] = []
