@@ -1,12 +1,12 @@
 """The one table of precision modes, and the contexts that select them."""
 
-import difflib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 
+from precisionlab.errors import suggestion
 from precisionlab.switches import switched
 
 
@@ -53,8 +53,7 @@ MODES = {
 def get_mode(name: str) -> Mode:
     if (mode := MODES.get(str(name).strip().lower().replace("_", "-"))) is not None:
         return mode
-    nearest = difflib.get_close_matches(str(name).lower(), MODES, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    hint = suggestion(str(name), MODES)
     raise ValueError(f"Unknown precision mode {name!r}.{hint} Use one of {', '.join(MODES)}.")
 
 

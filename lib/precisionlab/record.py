@@ -19,14 +19,16 @@ from IPython.display import Markdown, display
 from matplotlib.figure import Figure
 from PIL import Image
 
+from precisionlab import text
+
 Kind = Literal["measured", "emulated", "quoted"]
 
 HOLDS, FAILS, DIFFERS, NOT_RUN = "holds", "does not hold", "differs on this hardware", "not run here"
 
 
-def say(text: str) -> None:
+def say(markdown: str) -> None:
     """Show Markdown whose numbers or words come from this run."""
-    display(Markdown(text))
+    display(Markdown(markdown))
 
 
 def headline(
@@ -47,8 +49,10 @@ def headline(
         raise ValueError(f"Headline {key} is not finite: {value}")
     row = {"key": key, "value": number, "low": low, "high": high, "unit": unit, "kind": kind}
     _stage("headline", **row, measures=measures, better=better, label=label, featured=featured)
-    interval = f", 95% interval {_number(low)} to {_number(high)}" if low < high else ""
-    say(f"> {label}: **{_number(number)}{unit if unit == '×' else f' {unit}'.rstrip()}** ({kind}{interval})")
+    interval = (
+        f", 95% interval {text.number(low)} to {text.number(high)}" if text.number(low) != text.number(high) else ""
+    )
+    say(f"> {label}: **{text.quantity(number, unit)}** ({kind}{interval})")
 
 
 def table(name: str, frame: pd.DataFrame, *, kind: Kind = "measured", show: bool = True) -> None:
@@ -90,15 +94,10 @@ def skip(what: str, reason: str) -> None:
     say(f"> **Skipped:** {what} ({reason}).")
 
 
-def _number(value: float) -> str:
-    whole = math.isfinite(value) and (100 <= abs(value) < 1e6 or (abs(value) < 1e9 and value == int(value)))
-    return f"{value:,.0f}" if whole else f"{value:.3g}"
-
-
 def _cell(value: Any) -> str:
     if value is None or value is pd.NA or (isinstance(value, float) and math.isnan(value)):
         return "–"
-    return _number(value) if isinstance(value, float) else str(value)
+    return text.number(value) if isinstance(value, float) else str(value)
 
 
 def _small_png(fig: Figure) -> bytes:

@@ -73,4 +73,6 @@ def test_known_cases(mode, verdict):
     device = torch.device("cuda", 0)
     if reason := MODES[mode].missing_on(device):
         pytest.skip(reason)
-    assert evidence.gather(products.matmul(mode, *products.operands(2048, 2048, 2048, device)), device).verdict == verdict
+    assert (
+        evidence.gather(products.matmul(mode, *products.operands(2048, 2048, 2048, device)), device).verdict == verdict
+    )

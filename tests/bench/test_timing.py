@@ -41,7 +41,8 @@ def test_a_slow_start_is_left_out(clock):
 def test_noise_gets_more_samples_until_time_runs_out(clock):
     rng = np.random.default_rng(0)
     steady, noisy, wild = (
-        pl.measure(clock.taking(lambda s=spread: 0.003 * rng.lognormal(0, s)), device="cpu") for spread in (0, 0.03, 0.8)
+        pl.measure(clock.taking(lambda s=spread: 0.003 * rng.lognormal(0, s)), device="cpu")
+        for spread in (0, 0.03, 0.8)
     )
     assert len(steady.samples) < len(noisy.samples) < len(wild.samples)
     assert (noisy.converged, wild.converged) == (True, False)

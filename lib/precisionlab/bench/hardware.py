@@ -17,10 +17,12 @@ from typing import Any
 import psutil
 import torch
 
+from precisionlab.errors import InputError
+
 from . import nvml
 
 
-class DeviceError(ValueError):
+class DeviceError(InputError):
     """The device that was asked for, or the GPU that is in the machine, cannot be used."""
 
 

@@ -1,1 +1,1 @@
-"""Tools that answer for the user's own environment and data."""
+"""Tools that say what arithmetic really ran, and why."""

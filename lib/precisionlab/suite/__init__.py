@@ -1,1 +1,1 @@
-"""Running notebooks, the results folder and the report. Notebooks are known here only as files."""
+"""Running notebooks, the results folder and the report. Nothing here imports torch into the runner's process."""

@@ -1,0 +1,62 @@
+# docs/running.md explains the targets and the variables.
+PYTHON ?= python3
+ARGS =
+WHEELS =
+TORCH_INDEX =
+PYTHON_VERSION =
+MACHINE = x86_64
+HAS =
+EXTRAS =
+
+VENV = .venv/bin/python
+PREPARE = "$(PYTHON)" tools/environment.py --wheels "$(WHEELS)" --torch-index "$(TORCH_INDEX)" --extras
+
+.PHONY: help run doctor lab test test-gpu bench setup wheels python
+
+help:
+	@echo "make run       run the notebooks and write results/ (ARGS='03 --resume', WHEELS=dir)"
+	@echo "make doctor    say what float32 really does on this machine"
+	@echo "make lab       open the notebooks in JupyterLab"
+	@echo "make test      lint, type-check, and test the library and every notebook on the CPU"
+	@echo "make test-gpu  run the tests that need a GPU"
+	@echo "make bench     time the library's CPU code against its rivals"
+	@echo "make setup     only prepare .venv"
+	@echo "make wheels    collect what an offline host lacks (PYTHON_VERSION=3.12, HAS=freeze.txt)"
+
+python:
+	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Error: this needs Python 3.11 or newer. Name one, as in: make run PYTHON=python3.12")'
+
+setup: python
+	@$(PREPARE)
+
+run: setup
+	@.venv/bin/precisionlab run $(ARGS)
+
+doctor: setup
+	@.venv/bin/precisionlab doctor $(ARGS)
+
+lab: python
+	@$(PREPARE) lab
+	PATH="$$PWD/.venv/bin:$$PATH" $(VENV) -m jupyterlab $(ARGS)
+
+test: python
+	@$(PREPARE) test lint
+	$(VENV) -m ruff check .
+	$(VENV) -m ruff format --check .
+	$(VENV) -m mypy
+	CUDA_VISIBLE_DEVICES= $(VENV) -m pytest --nbval-lax --nbval-current-env tests notebooks $(ARGS)
+
+test-gpu: python
+	@$(PREPARE) test
+	$(VENV) -m pytest -m gpu $(ARGS)
+
+bench: python
+	@$(PREPARE) test
+	@for script in benchmarks/*.py; do $(VENV) $$script || exit 1; done
+
+wheels: python
+	@"$(PYTHON)" tools/wheels.py "$(or $(WHEELS),wheels)" --python-version "$(PYTHON_VERSION)" \
+		--machine "$(MACHINE)" --has "$(HAS)" --extras $(EXTRAS)
+
+requirements.txt: pyproject.toml
+	"$(PYTHON)" tools/project.py > $@

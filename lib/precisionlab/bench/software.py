@@ -1,0 +1,53 @@
+"""The versions and environment variables that bear on a result."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib import metadata
+
+from precisionlab import __version__
+
+from . import nvml
+
+# Each changes what float32 arithmetic is, beneath or before the switches that a program sets.
+OVERRIDES = (
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "JAX_DEFAULT_MATMUL_PRECISION",
+    "TRITON_F32_DEFAULT",
+    "CUBLAS_EMULATE_SINGLE_PRECISION",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "DNNL_DEFAULT_FPMATH_MODE",
+)
+_OTHER_VARIABLES = (
+    "CUBLAS_EMULATE_DOUBLE_PRECISION",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUDA_LAUNCH_BLOCKING",
+    "OMP_NUM_THREADS",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "TORCH_BLAS_PREFER_CUBLASLT",
+    "TRITON_INTERPRET",
+    "XLA_FLAGS",
+)
+
+
+def variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in OVERRIDES + _OTHER_VARIABLES if name in os.environ}
+
+
+def without_overrides() -> dict[str, str]:
+    """This process's environment, for a child whose float32 must be float32."""
+    return {name: value for name, value in os.environ.items() if name not in OVERRIDES}
+
+
+def versions(*, gpu: bool) -> dict[str, str]:
+    import torch  # the runner imports this module, and stays free of torch
+
+    found = {"python": platform.python_version(), "precisionlab": __version__, "torch": str(torch.__version__)}
+    if gpu:
+        stack = {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), "driver": nvml.driver_version()}
+        found |= {name: str(version) for name, version in stack.items() if version}
+    for package in ("numpy", "triton", "jax"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

@@ -1,0 +1,14 @@
+"""The one kind of error that the command line reports without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something that the user gave, or the machine that they gave it on, cannot be used. The message says why."""
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, that offers the nearest known name. Empty if none is near."""
+    nearest = difflib.get_close_matches(typed.lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

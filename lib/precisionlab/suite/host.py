@@ -1,0 +1,66 @@
+"""What the run is about to run on. A child process looks, so that the runner holds neither torch nor the GPU."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from precisionlab.bench import nvml, software
+from precisionlab.errors import InputError
+
+
+@dataclass(frozen=True)
+class Host:
+    device: str
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+    environment: dict[str, str]
+    uuid: str | None  # finds the card in NVML, and is never stored
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def short_name(self) -> str:
+        words = re.findall(r"[a-z0-9]+", self.hardware["name"].lower()) if self.is_gpu else ["cpu"]
+        return "-".join(word for word in words if word not in ("nvidia", "tesla", "geforce")) or "gpu"
+
+    def other_user(self) -> str | None:
+        """Signs that someone else is on the card. A kernel that has just ended takes a moment to leave it."""
+        card, deadline = nvml.Card(self.uuid), time.monotonic() + 2
+        while (signs := card.in_use()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return signs
+
+
+def probe(device: str) -> Host:
+    command = [sys.executable, "-P", "-m", __name__, device]
+    done = subprocess.run(command, env=software.without_overrides(), capture_output=True, text=True, check=False)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"it ended with status {done.returncode}"
+        raise InputError(f"torch does not start here: {cause}")
+    answer = json.loads(done.stdout.strip().rpartition("\n")[2])
+    if "error" in answer:
+        raise InputError(answer["error"])
+    return Host(**answer)
+
+
+def _look(name: str) -> dict[str, Any]:
+    from precisionlab.bench import hardware
+
+    try:
+        device = hardware.choose_device(name)
+    except InputError as error:
+        return {"error": str(error)}
+    versions = software.versions(gpu=device.type == "cuda")
+    return asdict(
+        Host(str(device), hardware.describe(device), versions, software.variables(), hardware.uuid_of(device))
+    )
+
+
+if __name__ == "__main__":
+    print(json.dumps(_look(sys.argv[1])))

@@ -1,0 +1,76 @@
+"""The process that drives one notebook through papermill. It reads a job and reports on it in lines of JSON."""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from nbclient.exceptions import DeadKernelError
+
+from .execution import EXECUTED, kill_descendants
+
+
+def _tell(**message: Any) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def _end_with_the_runner() -> None:
+    """The runner keeps our input open. If it closes, the runner was killed, and no one else will stop the kernel."""
+    os.read(0, 1)
+    kill_descendants(os.getpid())
+    os.killpg(0, signal.SIGKILL)
+
+
+def _use_own_kernel(folder: Path) -> None:
+    """The user's python3 kernelspec may name another interpreter, and their IPython profile may run code."""
+    spec = folder / "kernels" / "precisionlab" / "kernel.json"
+    spec.parent.mkdir(parents=True)
+    argv = [sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}", "--HistoryManager.enabled=0"]
+    spec.write_text(json.dumps({"argv": argv, "display_name": "Python 3", "language": "python"}))
+    os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("JUPYTER_PATH")]))
+    os.environ["IPYTHONDIR"] = str(folder)
+    os.environ.pop("MPLBACKEND", None)
+
+
+def _execute(source: str, parameters: dict[str, Any], staging: str) -> None:
+    cells = len(nbformat.read(source, 4).cells) + 1
+    executed = papermill.execute_notebook(
+        source,
+        None,
+        parameters,
+        kernel_name="precisionlab",
+        language="python",
+        progress_bar=False,
+        request_save_on_cell_execute=False,
+        on_cell_executed=lambda cell_index, **_: _tell(share=(cell_index + 1) / cells),
+    )
+    for cell in executed.cells:
+        # papermill takes sys.exit(0) for success, though it skips the remaining cells.
+        if any(output.get("ename") == "SystemExit" for output in cell.get("outputs", ())):
+            return _tell(error="A cell called sys.exit before the notebook's end.", details=cell.source)
+    Path(staging, EXECUTED).write_text(json.dumps(executed), encoding="utf-8")
+    return _tell(done=True)
+
+
+def _main() -> None:
+    job = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_the_runner, daemon=True).start()
+    try:
+        _use_own_kernel(Path(tempfile.mkdtemp(dir=job["staging"])))
+        _execute(**job)
+    except papermill.PapermillExecutionError as error:
+        _tell(error=f"{error.ename}: {error.evalue}", details="\n".join(error.traceback))
+    except DeadKernelError:
+        _tell(error="The kernel died. The usual cause is running out of memory.")
+    except Exception as error:
+        _tell(error=f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    _main()
