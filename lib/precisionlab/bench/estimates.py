@@ -15,6 +15,10 @@ class Estimate:
     low: float
     high: float
 
+    def times(self, factor: float) -> "Estimate":
+        """The estimate scaled by an exact, positive factor."""
+        return Estimate(self.value * factor, self.low * factor, self.high * factor)
+
     def __float__(self) -> float:
         return self.value
 
