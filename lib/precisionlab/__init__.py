@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from precisionlab.bench.timing import measure, race
+    from precisionlab.kernels.emulate import emulate_matmul
     from precisionlab.modes import precision
     from precisionlab.numerics.formats import Format, get_format
     from precisionlab.numerics.rounding import round_to
     from precisionlab.numerics.summation import accumulate
 
 __version__ = "0.1.0"
-__all__ = ["Format", "accumulate", "get_format", "measure", "precision", "race", "round_to"]
+__all__ = ["Format", "accumulate", "emulate_matmul", "get_format", "measure", "precision", "race", "round_to"]
 
 # Names load on first use, so that the command line can reject a typo without waiting for torch.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "measure": "bench.timing",
     "race": "bench.timing",
     "precision": "modes",
+    "emulate_matmul": "kernels.emulate",
 }
 
 

@@ -95,7 +95,7 @@ def speed_against_error(title: str, points: Mapping[str, tuple[float, float]]) -
         ax.plot(*point, "o", markersize=9, color=COLOURS.get(name, "0.3"))
     ax.margins(x=0.12, y=0.15)
     fig.canvas.draw()
-    taken = [Bbox.from_bounds(*(ax.transData.transform(point) - 7), 14, 14) for point in points.values()]
+    taken = [Bbox([dot - 7, dot + 7]) for dot in ax.transData.transform(list(points.values()))]
     for name, point in points.items():
         style: dict[str, Any] = {"color": COLOURS.get(name, "0.3"), "textcoords": "offset points", "fontsize": 10}
         places = [(8, 0, "left", "center"), (-8, 0, "right", "center"), (0, 8, "center", "bottom")]

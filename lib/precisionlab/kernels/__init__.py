@@ -1,0 +1,1 @@
+"""GPU kernels, and the functions that choose between them and a plain path."""
