@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from precisionlab.bench.timing import measure, race
+    from precisionlab.diagnose.explain.verdict import explain
     from precisionlab.kernels.emulate import emulate_matmul
     from precisionlab.modes import precision
     from precisionlab.numerics.formats import Format, get_format
@@ -12,7 +13,17 @@ if TYPE_CHECKING:
     from precisionlab.numerics.summation import accumulate
 
 __version__ = "0.1.0"
-__all__ = ["Format", "accumulate", "emulate_matmul", "get_format", "measure", "precision", "race", "round_to"]
+__all__ = [
+    "Format",
+    "accumulate",
+    "emulate_matmul",
+    "explain",
+    "get_format",
+    "measure",
+    "precision",
+    "race",
+    "round_to",
+]
 
 # Names load on first use, so that the command line can reject a typo without waiting for torch.
 _HOMES = {
@@ -23,6 +34,7 @@ _HOMES = {
     "measure": "bench.timing",
     "race": "bench.timing",
     "precision": "modes",
+    "explain": "diagnose.explain.verdict",
     "emulate_matmul": "kernels.emulate",
 }
 

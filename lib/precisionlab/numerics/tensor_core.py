@@ -67,6 +67,12 @@ def tensor_core(gpu: str, inputs: Any, accumulator: Any = "fp32") -> TensorCore:
     raise ValueError(f"Tensor cores accumulate {pair[0].name} products in {choices}, not in {wide.name}.")
 
 
+def slice_lengths(k: int, most_slices: int, *, multiples: Sequence[int] = (64,)) -> list[int]:
+    """The slices that a split-K kernel may cut K into, longest first: equal shares, rounded up to its tile's depth."""
+    shares = (math.ceil(k / count / depth) * depth for count in range(2, most_slices + 1) for depth in multiples)
+    return sorted({length for length in shares if length < k}, reverse=True)
+
+
 def reference_dot(a: Sequence[float], b: Sequence[float], c: float, core: TensorCore) -> float:
     """c + a·b, block by block in exact arithmetic. The numbers must already be values of their formats."""
     for start in range(0, len(a), core.block):

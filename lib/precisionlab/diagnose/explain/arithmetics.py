@@ -1,0 +1,115 @@
+"""The ways in which a product may have been computed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precisionlab.kernels.emulate import emulate_matmul
+from precisionlab.numerics.formats import FORMATS
+from precisionlab.numerics.rounding import round_to
+
+from .case import Case
+
+NAMES = ("fp64", "fp32", "tf32", "bf16", "fp16", "fp16-acc", "fp8")
+_ROUNDED = {"nearest_even": "rounded", "nearest_away": "rounded (ties away)", "toward_zero": "cut"}
+_OUTPUTS = ("bf16", "fp16", "fp32", "fp64")  # coarsest first
+
+
+@dataclass(frozen=True)
+class Operand:
+    values: Tensor  # of the input format, in float64
+    scale: Tensor  # what one unit of them stands for
+    doubt: Tensor | None  # the gap at values so near a tie that an earlier float32 step may have tipped them
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    name: str
+    inputs: tuple[str, str]
+    accumulator: str = "fp32"
+    output: str = "fp32"
+    rounding: str = "nearest_even"
+    scaling: str = ""  # "tensor" or "row": the largest value of each was scaled to the format's largest
+    largest: tuple[float, float] = (1, 1)  # in all of a, and of b
+    saturate: bool = False
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.inputs[0] not in ("fp64", "fp32")
+
+    @property
+    def roundoff(self) -> float:
+        """Of one addition. fp8 tensor cores keep 13 fraction bits of a sum."""
+        return 2.0**-14 if self.name == "fp8" else FORMATS[self.accumulator].unit_roundoff
+
+    def __str__(self) -> str:
+        scaled = f"scaled by {self.scaling} and " if self.scaling else ""
+        inputs = f"inputs {scaled}{_ROUNDED[self.rounding]} to {' and '.join(dict.fromkeys(self.inputs))}"
+        summed = "" if self.name == "fp8" else f", summed in {self.accumulator}"
+        return f"{inputs}{summed}, result in {self.output}"
+
+    def operands(self, case: Case) -> tuple[Operand, Operand]:
+        return self._operand(case.a, 0), self._operand(case.b, 1)
+
+    def emulate(self, x: Operand, y: Operand, **kernel: Any) -> Tensor:
+        """What a tensor core's accumulator would hold, before any scale."""
+        return emulate_matmul(x.values, y.values, inputs=self.inputs, accumulator=self.accumulator, **kernel).double()
+
+    def _operand(self, given: Tensor, side: int) -> Operand:
+        x, fmt = given.double(), FORMATS[self.inputs[side]]
+        scale = x.new_ones(())
+        if self.scaling:
+            top = x.abs().amax(2 - side, keepdim=True) if self.scaling == "row" else scale * self.largest[side]
+            scale = torch.where(top > 0, top / fmt.max, 1)
+            x = x / scale
+        rounded = partial(round_to, fmt=fmt, mode=self.rounding, saturate=self.saturate)
+        doubt = None
+        if self.on_tensor_cores and (self.scaling or not x.float().double().equal(x)):
+            doubt = (rounded(x * (1 + 2**-22)) - rounded(x * (1 - 2**-22))).abs().nan_to_num(0, 0, 0)
+        return Operand(rounded(x), scale, doubt)
+
+
+def holds(name: str, x: Tensor) -> Tensor:
+    """Which elements are values of the format."""
+    return torch.as_tensor(round_to(x, name) == x) | x.isnan()
+
+
+def possible(case: Case, sample: Case) -> Iterator[Arithmetic]:
+    """Each arithmetic, with the coarsest output format that it may have and that the result's values lie in."""
+    values = sample.result[sample.result != 0].double()
+    # A bug may have put a few other numbers among them.
+    held = [name for name in _OUTPUTS if (~holds(name, values)).sum() <= len(values) // 10]
+    for arithmetic, usual in _variants(case):
+        sides = zip(arithmetic.inputs, (sample.a, sample.b), strict=True)
+        visible = not all(holds(name, x.double()).all() for name, x in sides)
+        # Where rounding the inputs leaves a mark, any result format will do, except that tf32 into fp16 is fp16.
+        free = visible and arithmetic.output == "fp32"
+        allowed = {*usual, *({"fp64"} if free else ())}
+        if free and arithmetic.on_tensor_cores:
+            allowed |= {"bf16"} if arithmetic.name == "tf32" else {"bf16", "fp16"}
+        if output := next((name for name in held if name in allowed), None):
+            yield replace(arithmetic, output=output)
+
+
+def _variants(case: Case) -> Iterator[tuple[Arithmetic, list[str]]]:
+    yield Arithmetic("fp64", ("fp64", "fp64"), "fp64", "fp64"), ["fp64"]
+    yield Arithmetic("fp32", ("fp32", "fp32")), ["fp32"]
+    for rounding in _ROUNDED:
+        yield Arithmetic("tf32", ("tf32", "tf32"), rounding=rounding), ["fp32"]
+    for name in ("bf16", "fp16"):
+        yield Arithmetic(name, (name, name)), [name, "fp32"]
+        yield Arithmetic(name, ("fp32", "fp32"), output=name), [name]  # only the result was rounded
+    yield Arithmetic("bf16", ("bf16", "bf16"), rounding="toward_zero"), ["bf16", "fp32"]
+    yield Arithmetic("fp16-acc", ("fp16", "fp16"), "fp16", "fp16"), ["fp16"]
+    top_a, top_b = (max(abs(float(end)) for end in x.aminmax()) for x in (case.a, case.b))
+    for inputs in [("e4m3", "e4m3"), ("e5m2", "e5m2"), ("e5m2", "e4m3"), ("e4m3", "e5m2")]:
+        plain, outputs = Arithmetic("fp8", inputs, largest=(top_a, top_b)), ["bf16", "fp16", "fp32"]
+        yield plain, outputs
+        if not max(top_a, top_b) <= FORMATS["e4m3"].max:
+            yield replace(plain, saturate=True), outputs
+        for scaling in ("tensor", "row"):
+            yield replace(plain, scaling=scaling, saturate=True), outputs
