@@ -74,7 +74,7 @@ def explain(a: Any, b: Any, result: Any) -> Explanation:
     shortlist = _shortlist(hearings, sample)
     # The whole product is costly, so only what passes on the sample is checked there, or else what came closest.
     on_sample = [hearing for hearing in shortlist if _passes(hearing, sample)]
-    checked = on_sample or [min(shortlist, key=_Hearing.count_wrong)]
+    checked = on_sample or [min(shortlist, key=lambda hearing: (hearing.misfit, hearing.count_wrong()))]
     passed: list[_Hearing] = []
     for hearing in checked:
         if all(one.arithmetic.name != hearing.arithmetic.name for one in passed) and _passes(hearing, case):
