@@ -80,6 +80,12 @@ def test_the_gpu_is_named(options, gpus):
     assert pl.explain(a, b, pl.emulate_matmul(a, b, **options)).gpus == tuple(gpus.split())
 
 
+def test_the_gpu_is_named_though_float64_operands_were_rounded_twice():
+    a, b = products.operands(64, 64, 2048, torch.device("cpu"))
+    found = pl.explain(a, b, pl.emulate_matmul(a.float(), b.float(), gpu="a100", inputs="tf32"))
+    assert (found.verdict, found.gpus) == ("tf32", ("a100", "ada"))
+
+
 def test_no_gpu_is_named_for_a_cpus_result():
     a, b = operands()
     assert pl.explain(a, b, a.half() @ b.half()).gpus == ()

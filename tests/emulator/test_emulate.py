@@ -68,6 +68,11 @@ def test_parts_are_added_in_order_in_float32(emulate, promote_every, slice_k):
     assert_same_bits(emulate(a, b, c, promote_every=promote_every, slice_k=slice_k), want)
 
 
+def test_slices_can_be_added_in_sixteen_bits(emulate):
+    terms = [2048, 1, 1]
+    assert [dot(emulate, terms, [1] * 3, slice_k=1, slice_sum=fmt) for fmt in ("fp32", "fp16")] == [2050, 2048]
+
+
 @given(mutually_broadcastable_shapes(signature=np.matmul.signature, min_side=0, max_side=4, max_dims=2), st.booleans())
 def test_shapes_are_those_of_matmul(shapes, sliced):
     torch.manual_seed(0)

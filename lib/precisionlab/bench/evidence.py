@@ -4,6 +4,7 @@ import re
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from . import hardware, products
 from .stopwatches import Function
-from .timing import Timing
+from .timing import Timing, Within
 
 # "xmma_gemm" also names plain float32 kernels, and "nvjet" names say nothing.
 _TENSOR_NAME = re.compile(r"tensorop|wmma|[hig]mma|[hsdi](884|1688|16816|8816|16832)|tensor\d+x\d+x\d+|tf32", re.I)
@@ -60,7 +61,9 @@ def gather(fn: Function, device: torch.device, timing: Timing | None = None) -> 
         peaks = hardware.peaks(device)
         ceiling = peaks.without_tensor_cores(fn.mode.dtype) if peaks else None
         speed = True if timing and ceiling and fn.tflop / timing.median > _ABOVE_RATED * ceiling else None
-    activity, kernels = _activity(fn, device), kernel_names(fn)
+    context, bare = (fn.context, fn.fn) if isinstance(fn, Within) else (nullcontext, fn)
+    with context():
+        activity, kernels = _activity(bare, device), kernel_names(bare)
     counter = read_counter(*activity) if activity else None
     return Evidence(mark, read_names(kernels), counter, speed, kernels, activity[0] if activity else None)
 

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from precisionlab.numerics.block_sums import ZERO_EXPONENT, exponents
+from precisionlab.numerics.block_sums import INT32_TERMS, ZERO_EXPONENT, exponents
 from precisionlab.numerics.formats import Format
 from precisionlab.numerics.tensor_core import TensorCore
 
-TILE = (32, 64, 4)  # rows, columns and warps
+TILE = (32, 64, 4)  # rows, columns and warps: 16 outputs a thread, the most that fit its registers
 
 
 @triton.jit
@@ -28,53 +28,55 @@ def _power_of_two(exponent):
 
 
 @triton.jit
-def _rounded(total, BITS: tl.constexpr, LEAST: tl.constexpr, MOST: tl.constexpr, NEAREST: tl.constexpr):
+def _rounded(total, bits, least, most, cut):
     """Adding 1.5 × 2^52 spacings rounds to nearest even. Stepping back, where that went outward, cuts."""
-    spacing = _power_of_two(tl.minimum(tl.maximum(_exponent(total), LEAST), MOST + 1) - BITS)
+    spacing = _power_of_two(tl.minimum(tl.maximum(_exponent(total), least), most + 1) - bits)
     shifter, size = spacing * 6755399441055744, tl.abs(total)
     rounded = (size + shifter) - shifter
-    if not NEAREST:
-        rounded = tl.where(rounded > size, rounded - spacing, rounded)
-    rounded = tl.where(_exponent(rounded) > MOST, rounded + float("inf"), rounded)
+    rounded = tl.where((rounded > size) & (cut != 0), rounded - spacing, rounded)
+    rounded = tl.where(_exponent(rounded) > most, rounded + float("inf"), rounded)
     return tl.where(total < 0, 0 - rounded, rounded)  # 0 − 0 is +0, and a tensor core never returns −0
 
 
-@triton.jit(do_not_specialize=["blocks", "row_tiles", "column_tiles"])
+# Compiling takes seconds, so only what must be unrolled is a constant.
+@triton.jit(do_not_specialize=list(range(7, 18)))
 def _kernel(
-    a, ea, ea_again, b, eb, eb_again, c, blocks, row_tiles, column_tiles,
-    BLOCK: tl.constexpr, KEPT: tl.constexpr, FLOOR: tl.constexpr, SUM_BITS: tl.constexpr, LEAST: tl.constexpr,
-    MOST: tl.constexpr, NEAREST: tl.constexpr, SPECIALS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    a, ea, ea_again, b, eb, eb_again, c,
+    row_tiles, column_tiles, blocks, groups, kept_bits, floor, sum_bits, least, most, cut, specials,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The exponents come twice, or the compiler would keep them from one pass to the next, and spill registers."""
     tile = tl.program_id(0).to(tl.int64)
     strip_a, column = tile // column_tiles, tile % column_tiles
     strip_b = strip_a // row_tiles * column_tiles + column
-    i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    at_a, at_b = strip_a * blocks * BLOCK * ROWS, strip_b * blocks * BLOCK * COLUMNS
+    i, j, block = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :], groups * GROUP
+    at_a, at_b = strip_a * blocks * block * ROWS, strip_b * blocks * block * COLUMNS
     c += (strip_a * ROWS + i) * (column_tiles * COLUMNS) + column * COLUMNS + j
     running = tl.load(c).to(tl.float64)
     for _ in range(blocks):
-        top = tl.where(running == 0, FLOOR, tl.maximum(tl.minimum(_exponent(running), 300), LEAST))
-        for k in tl.static_range(BLOCK):
-            top = tl.maximum(top, tl.load(ea + at_a + k * ROWS + i) + tl.load(eb + at_b + k * COLUMNS + j))
-        scaled = running * _power_of_two(KEPT - top)
-        total = tl.where(_exponent(running) > MOST, running, scaled.to(tl.int32).to(tl.float64))
-        lift = KEPT + 2 - top  # the significands were halved, so a product that is not lifted at all cuts to 0
-        whole, special = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, COLUMNS), tl.float32)
-        for k in tl.static_range(BLOCK):
-            product = tl.load(a + at_a + k * ROWS + i) * tl.load(b + at_b + k * COLUMNS + j)
-            power = tl.load(ea_again + at_a + k * ROWS + i) + tl.load(eb_again + at_b + k * COLUMNS + j)
-            shift = tl.maximum(power + lift, 0)
-            whole += (product.to(tl.int32, bitcast=True) + (shift << 23)).to(tl.float32, bitcast=True).to(tl.int32)
-            if SPECIALS:
-                special += product
-            if k % 16 == 15 or k == BLOCK - 1:  # a seventeenth term could overflow int32
-                total += whole.to(tl.float64)
-                whole = tl.zeros((ROWS, COLUMNS), tl.int32)
-        if SPECIALS:
-            total += tl.where(tl.abs(special) <= BLOCK, 0, special).to(tl.float64)
-        running = _rounded(total * _power_of_two(top - KEPT), SUM_BITS, LEAST, MOST, NEAREST)
-        at_a, at_b = at_a + BLOCK * ROWS, at_b + BLOCK * COLUMNS
+        top = tl.where(running == 0, floor, tl.maximum(tl.minimum(_exponent(running), 300), least))
+        for group in range(groups):
+            rows, columns = ea + at_a + group * GROUP * ROWS + i, eb + at_b + group * GROUP * COLUMNS + j
+            for k in tl.static_range(GROUP):
+                top = tl.maximum(top, tl.load(rows + k * ROWS) + tl.load(columns + k * COLUMNS))
+        scaled = running * _power_of_two(kept_bits - top)
+        total = tl.where(_exponent(running) > most, running, scaled.to(tl.int32).to(tl.float64))
+        if specials != 0:
+            special = tl.zeros((ROWS, COLUMNS), tl.float32)
+            for term in range(block):
+                special += tl.load(a + at_a + term * ROWS + i) * tl.load(b + at_b + term * COLUMNS + j)
+            total += tl.where(tl.abs(special) <= block, 0, special).to(tl.float64)
+        lift = kept_bits + 2 - top  # the significands were halved, so a product that is not lifted at all cuts to 0
+        for _group in range(groups):
+            whole = tl.zeros((ROWS, COLUMNS), tl.int32)
+            for k in tl.static_range(GROUP):
+                product = tl.load(a + at_a + k * ROWS + i) * tl.load(b + at_b + k * COLUMNS + j)
+                power = tl.load(ea_again + at_a + k * ROWS + i) + tl.load(eb_again + at_b + k * COLUMNS + j)
+                lifted = product.to(tl.int32, bitcast=True) + (tl.maximum(power + lift, 0) << 23)
+                whole += lifted.to(tl.float32, bitcast=True).to(tl.int32)
+            total += whole.to(tl.float64)
+            at_a, at_b = at_a + GROUP * ROWS, at_b + GROUP * COLUMNS
+        running = _rounded(total * _power_of_two(top - kept_bits), sum_bits, least, most, cut)
     tl.store(c, running.to(tl.float32))
 
 
@@ -97,16 +99,13 @@ def block_sums(a: Tensor, b: Tensor, c: Tensor, core: TensorCore) -> Tensor:
     y, ey = _strips(b.mT, core.inputs[1], columns, core.block)
     out = c.new_zeros(batch, m + -m % rows, n + -n % columns)
     out[:, :m, :n] = c
+    group = min(core.block, INT32_TERMS)
     _kernel[(batch * x.shape[1] * y.shape[1],)](
-        *(x, ex, ex, y, ey, ey, out, x.shape[2] // core.block, x.shape[1], y.shape[1]),
-        BLOCK=core.block,
-        KEPT=core.kept_bits,
-        FLOOR=max(core.floor, -300),
-        SUM_BITS=core.sum_bits,
-        LEAST=fmt.min_exponent,
-        MOST=fmt.max_exponent,
-        NEAREST=core.sum_rounding == "nearest_even",
-        SPECIALS=not bool(x.isfinite().all() & y.isfinite().all()),
+        *(x, ex, ex, y, ey, ey, out, x.shape[1], y.shape[1], x.shape[2] // core.block, core.block // group),
+        *(core.kept_bits, max(core.floor, -300), core.sum_bits, fmt.min_exponent, fmt.max_exponent),
+        int(core.sum_rounding == "toward_zero"),
+        int(not (x.isfinite().all() & y.isfinite().all())),
+        GROUP=group,
         ROWS=rows,
         COLUMNS=columns,
         num_warps=warps,

@@ -13,12 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from precisionlab.numerics.block_sums import block_sums
+from precisionlab.numerics.formats import Format, get_format
 from precisionlab.numerics.rounding import round_to
 from precisionlab.numerics.shapes import as_matrices, real_tensor
 from precisionlab.numerics.tensor_core import TensorCore, reference_dot, tensor_core
 
 _Sums = Callable[[Tensor, Tensor, Tensor], Tensor]  # c + a @ b on batches of matrices
 _INPUT_ROUNDINGS = ("nearest_even", "nearest_away", "toward_zero")
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _AT_ONCE = 1 << 22  # numbers, when small products are taken together
 
 
@@ -32,6 +34,7 @@ def emulate_matmul(
     accumulator: Any = "fp32",
     promote_every: int | None = None,
     slice_k: int | None = None,
+    slice_sum: Any = "fp32",
     input_rounding: str = "nearest_even",
     backend: str = "auto",
 ) -> Tensor:
@@ -42,7 +45,8 @@ def emulate_matmul(
     its first value, as in the instruction itself; `torch.addmm` adds its own afterwards.
 
     `promote_every` moves the accumulator into a float32 total, which starts from `c`, after that many terms. `slice_k`
-    does the same for slices of that length, each with its own promotions. Those additions round to nearest even.
+    does the same for slices of that length, each with its own promotions, and with a total in the format `slice_sum`.
+    Those additions round to nearest even.
 
     `backend` is "reference" (exact arithmetic, slow), "torch" or "triton". All give the same bits, and "auto" takes
     Triton on a GPU. Nothing is differentiable, and NaNs carry no payload.
@@ -57,14 +61,18 @@ def emulate_matmul(
     if a.device != b.device:
         raise ValueError(f"a is on {a.device} and b is on {b.device}. Put them on one device.")
     sums: _Sums = partial(_backend(backend, a.device), core=core)
-    for length in filter(None, (promote_every, slice_k)):
-        sums = partial(_in_parts, length=int(length), sums=sums)
+    if (total := get_format(slice_sum)).name not in _DTYPES:
+        raise ValueError(f"slice_sum must be fp32, fp16 or bf16, not {total.name}")
+    first = core.accumulator  # the format of the sum that c starts
+    for length, fmt in [(promote_every, get_format("fp32")), (slice_k, total)]:
+        if length:
+            sums, first = partial(_in_parts, length=int(length), sums=sums, fmt=fmt), fmt
 
     rounded = (round_to(side, fmt, mode=input_rounding).float() for side, fmt in zip((a, b), core.inputs, strict=True))
     x, y, shape = as_matrices(*rounded)
     out = x.new_zeros(shape)
     if c is not None:
-        addend = round_to(real_tensor(c, "c"), "fp32" if promote_every or slice_k else core.accumulator)
+        addend = round_to(real_tensor(c, "c"), first)
         try:
             out.copy_(addend)
         except RuntimeError:
@@ -119,15 +127,15 @@ def _by_batches(a: Tensor, b: Tensor, c: Tensor, sums: _Sums) -> None:
         c[start : start + step] = sums(a[some], b[some], c[start : start + step])
 
 
-def _in_parts(a: Tensor, b: Tensor, c: Tensor, *, length: int, sums: _Sums) -> Tensor:
-    """Add the products of consecutive parts of K to `c` in float32. Parts of a small product run as one batch."""
+def _in_parts(a: Tensor, b: Tensor, c: Tensor, *, length: int, sums: _Sums, fmt: Format) -> Tensor:
+    """Add the products of consecutive parts of K to `c`, in `fmt`. Parts of a small product run as one batch."""
     (batch, m, k), n = a.shape, b.shape[2]
-    length = min(length, k)
+    length, dtype = min(length, k), _DTYPES[fmt.name]
     together = max(1, _how_many(a, b, length) // batch)
     for x, y in zip(a.split(together * length, 2), b.mT.split(together * length, 2), strict=True):
         count = math.ceil(x.shape[2] / length)
         x, y = (F.pad(side, (0, -side.shape[2] % length)).unflatten(2, (count, length)) for side in (x, y))
         x, y = x.permute(2, 0, 1, 3).flatten(0, 1), y.permute(2, 0, 3, 1).flatten(0, 1)
-        for part in sums(x, y, c.new_zeros(count * batch, m, n)).unflatten(0, (count, batch)):
-            c = c + part
-    return c
+        for part in sums(x, y, c.new_zeros(count * batch, m, n)).unflatten(0, (count, batch)).to(dtype):
+            c = c.to(dtype) + part
+    return c.float()

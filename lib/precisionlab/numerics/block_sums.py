@@ -12,7 +12,7 @@ from .tensor_core import TensorCore
 
 ZERO_EXPONENT = -2000  # so low that a product with a zero factor never sets the alignment
 _CPU_PRODUCTS, _GPU_PRODUCTS = 1 << 19, 1 << 26  # held at once
-_INT32_TERMS = 16  # a cut product is below 2^27, so this many fit an int32 sum
+INT32_TERMS = 16  # a cut product is below 2^27, so this many fit an int32 sum
 
 
 def exponents(x: Tensor, fmt: Format) -> Tensor:
@@ -53,7 +53,7 @@ def _tile(x: Tensor, ex: Tensor, y: Tensor, ey: Tensor, c: Tensor, core: TensorC
             total += products.mul_(up).trunc_().sum(0)
         else:
             whole.copy_(products.mul_(up.float().clamp_(max=2.0**127)))  # the conversion cuts toward zero
-            for group in whole.split(_INT32_TERMS):
+            for group in whole.split(INT32_TERMS):
                 total += group.sum(0, dtype=torch.int32)
         c = _rounded(total.div_(up), core)
     return c

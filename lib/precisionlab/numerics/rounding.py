@@ -138,15 +138,16 @@ def _round_chunk(
         case "nearest_even":
             steps.round_()
         case "toward_zero":
-            steps.trunc_()
+            steps.abs_().floor_().copysign_(x)  # on a CPU, trunc is many times slower
         case "up":
             steps.ceil_()
         case "down":
             steps.floor_()
         case _:
-            rest = steps.frac().abs_()
+            below = steps.abs_().floor()
+            rest = steps.sub_(below)
             away = rest.ge_(0.5) if mode == "nearest_away" else rest.gt_(_uniform_like(x, noise))
-            steps.trunc_().add_(away.copysign_(x))
+            steps = away.add_(below).copysign_(x)
     return _limit(steps.mul_(spacing), x, fmt, mode, saturate)
 
 

@@ -57,7 +57,8 @@ class Arithmetic:
 
     def emulate(self, x: Operand, y: Operand, **kernel: Any) -> Tensor:
         """What a tensor core's accumulator would hold, before any scale."""
-        return emulate_matmul(x.values, y.values, inputs=self.inputs, accumulator=self.accumulator, **kernel).double()
+        formats: dict[str, Any] = {"accumulator": self.accumulator, "slice_sum": self.accumulator}
+        return emulate_matmul(x.values, y.values, inputs=self.inputs, **formats, **kernel).double()
 
     def _operand(self, given: Tensor, side: int) -> Operand:
         x, fmt = given.double(), FORMATS[self.inputs[side]]
@@ -67,10 +68,12 @@ class Arithmetic:
             scale = torch.where(top > 0, top / fmt.max, 1)
             x = x / scale
         rounded = partial(round_to, fmt=fmt, mode=self.rounding, saturate=self.saturate)
-        doubt = None
-        if self.on_tensor_cores and (self.scaling or not x.float().double().equal(x)):
-            doubt = (rounded(x * (1 + 2**-22)) - rounded(x * (1 - 2**-22))).abs().nan_to_num(0, 0, 0)
-        return Operand(rounded(x), scale, doubt)
+        values, doubt = rounded(x), None
+        if self.scaling:
+            doubt = rounded(x * (1 + 2**-22)) - rounded(x * (1 - 2**-22))
+        elif self.on_tensor_cores and given.itemsize > 4:
+            doubt = values - rounded(x.float().double())
+        return Operand(values, scale, None if doubt is None else doubt.abs_().nan_to_num_(0, 0, 0))
 
 
 def holds(name: str, x: Tensor) -> Tensor:

@@ -36,10 +36,11 @@ class Match:
 def match_gpu(arithmetic: Arithmetic, sample: Case, found: Fit, *, sliced: bool) -> Match | None:
     """Try each generation, whole or with K cut into slices. Scaled operands leave no certain bits."""
     inexact = round_to(found.expected, arithmetic.output) != sample.result
-    telling = (inexact & sample.result.isfinite()).flatten().nonzero().flatten()
+    certain = (found.doubt == 0) & sample.result.isfinite()
+    telling, others = (mask.flatten().nonzero().flatten() for mask in (certain & inexact, certain))
     if not arithmetic.on_tensor_cores or arithmetic.scaling or len(telling) < _LEAST_TELLING:
         return None
-    chosen = torch.cat([telling[some(len(telling), _CHECKED)], some(inexact.numel(), _CHECKED).to(telling)]).unique()
+    chosen = torch.cat([places[some(len(places), _CHECKED)] for places in (telling, others)]).unique()
     outputs = sample.outputs(chosen)
     x, y = arithmetic.operands(outputs)
     alike: dict[TensorCore, list[str]] = {}

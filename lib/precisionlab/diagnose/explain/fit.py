@@ -29,6 +29,7 @@ class Fit:
     distance: Tensor  # of the result from it: 0 where both overflow, infinite where only one is finite
     size: Tensor  # of the running sums and terms, which sets the size of rounding errors
     final_rounding: Tensor  # half a step of the output format
+    doubt: Tensor  # what inputs that may have been rounded the other way can add
     allowed: Tensor
 
     @property
@@ -58,15 +59,16 @@ def fit(arithmetic: Arithmetic, case: Case) -> Fit:
     final_rounding = power * output.unit_roundoff * holds(arithmetic.output, result)
     # The errors of k additions have a standard deviation of at most a third of √k·u times the size.
     allowed = final_rounding + 2 * (math.sqrt(k) + 2) * arithmetic.roundoff * size + k * wide.smallest_subnormal * scale
-    if x.doubt is not None:
-        allowed += x.doubt @ y.values.abs() * scale
-    if y.doubt is not None:
-        allowed += x.values.abs() @ y.doubt * scale
+    doubt = torch.zeros_like(result)
+    for first, second in [(x.doubt, y.values), (x.values, y.doubt)]:
+        if first is not None and second is not None:
+            doubt += first.abs() @ second.abs() * scale
+    allowed += doubt
 
     distance = (result - expected).abs().nan_to_num(math.inf, math.inf)
     overflowed = result.isinf() & (result.sign() * expected + allowed > output.max)
     distance[overflowed | (~result.isfinite() & ~expected.isfinite())] = 0
-    return Fit(expected, distance, size, final_rounding, allowed)
+    return Fit(expected, distance, size, final_rounding, doubt, allowed)
 
 
 def _norm_of_terms(x: Tensor, y: Tensor) -> Tensor:
