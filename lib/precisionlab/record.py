@@ -19,11 +19,11 @@ from IPython.display import Markdown, display
 from matplotlib.figure import Figure
 from PIL import Image
 
-from precisionlab import text
+from precisionlab import claims, text
 
 Kind = Literal["measured", "emulated", "quoted"]
 
-HOLDS, FAILS, DIFFERS, NOT_RUN = "holds", "does not hold", "differs on this hardware", "not run here"
+HOLDS, FAILS, DIFFERS, NOT_RUN = claims.HOLDS, claims.FAILS, claims.DIFFERS, claims.NOT_RUN
 
 
 def say(markdown: str) -> None:
@@ -80,12 +80,18 @@ def figure(name: str, fig: Figure, *, kind: Kind = "measured", lead: bool = Fals
     display(bundle, raw=True, metadata={"image/png": size, "precisionlab": {"figure": name}})
 
 
-def claim(number: int, verdict: str, measured: str, *, test: str, caveat: str = "") -> None:
-    """Give a public claim its verdict. `test` is the rule that decides it; `caveat` says what is not like for like."""
-    if verdict not in (HOLDS, FAILS, DIFFERS, NOT_RUN):
+def claim(number: int, verdict: str, measured: str, *, test: str, caveat: str = "", part: str = "") -> None:
+    """Give a public claim, or a `part` of it, its verdict by the rule `test`. `caveat` is what is not like for like."""
+    if verdict not in claims.VERDICTS:
         raise ValueError(f"Unknown verdict {verdict!r}")
     _stage("claim", number=number, verdict=verdict, measured=measured, test=test, caveat=caveat)
-    say(f"> **Claim {number}: {verdict}.** {measured}\n>\n> *Test:* {test} {caveat}".rstrip())
+    stated = claims.by_number()[number]
+    lines = [
+        f"**Claim {number}** ({stated['source']}): *{stated['claim']}*",
+        f"**Verdict{f' {part}' * bool(part)}: {verdict}.** {measured} {caveat}",
+        f"Test: {test}",
+    ]
+    say("\n>\n".join(f"> {line.strip()}" for line in lines))
 
 
 def skip(what: str, reason: str) -> None:

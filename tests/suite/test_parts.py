@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from precisionlab.errors import InputError
-from precisionlab.suite import catalogue, claims, folder, host, runner
+from precisionlab.suite import catalogue, folder, host, report, runner
 from precisionlab.suite.manifest import read_manifest
 from precisionlab.suite.parameters import overrides, parse
 from precisionlab.suite.privacy import Scrubber
@@ -67,10 +67,9 @@ def test_scrubbing_leaves_ordinary_text_alone(monkeypatch):
 
 
 def test_a_claim_takes_its_worst_verdict():
-    def found(verdict):
-        return {"claims": [{"number": 3, "verdict": verdict, "measured": verdict, "test": "", "caveat": ""}]}
-
-    row = claims.judged({"a": found("holds"), "b": found("does not hold")})[2]
+    part = {"number": 3, "measured": "", "test": "", "caveat": ""}
+    verdicts = {"a": "holds", "b": "does not hold"}
+    row = report.judged([part | {"notebook": name, "verdict": verdict} for name, verdict in verdicts.items()])[2]
     assert (row["verdict"], row["notebook"]) == ("does not hold", "a b")
 
 

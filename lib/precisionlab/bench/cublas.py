@@ -7,14 +7,16 @@ from precisionlab.modes import MODES
 from precisionlab.numerics.formats import FORMATS
 from precisionlab.switches import switched
 
+from . import hardware
+
 _DTYPES = {"fp16": torch.half, "bf16": torch.bfloat16, "tf32": torch.float32}
 _DTYPES |= {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 def missing(inputs: str, accumulator: str, device: torch.device) -> str | None:
     """Why `multiply` cannot run this on `device`, or None."""
-    if device.type != "cuda":
-        return "needs an NVIDIA GPU"
+    if not hardware.has_tensor_cores(device):
+        return "needs a GPU with tensor cores"
     mode = "fp16-acc" if inputs == "fp16" else "fp8" if FORMATS[inputs].bits == 8 else inputs
     if inputs in ("fp16", "bf16") and accumulator == "fp32" and "dtype" not in torch.ops.aten.mm.overloads():
         return "needs torch 2.8 or newer, for a float32 result"

@@ -119,6 +119,16 @@ def _cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
+def has_tensor_cores(device: torch.device) -> bool:
+    """The GTX 16 series has the instructions of its generation, but runs them on ordinary cores."""
+    on_gpu = device.type == "cuda"
+    return (
+        on_gpu
+        and torch.cuda.get_device_capability(device) >= (7, 0)
+        and "GTX" not in torch.cuda.get_device_name(device)
+    )
+
+
 def fitting_size(size: int, bytes_needed: Callable[[int], float], device: torch.device) -> int:
     """Halve `size` until what it needs fits in two thirds of the free memory."""
     if device.type == "cuda":

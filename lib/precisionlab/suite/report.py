@@ -5,11 +5,13 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from . import claims
+from precisionlab import claims
+
 from .manifest import Entry, good_result
 from .rendering import render
 
 FILES = ("headlines.csv", "claims.csv", "index.html", "README.md")
+_CLAIM_COLUMNS = ("number", "source", "hardware", "claim", "measured", "test", "caveat", "verdict", "notebook")
 _HEADLINE_COLUMNS = ("key", "value", "low", "high", "unit", "kind", "measures", "better", "notebook")
 
 
@@ -19,7 +21,7 @@ def build(entries: Mapping[str, Entry]) -> dict[str, bytes]:
     def gathered(kind: str) -> list[dict[str, Any]]:
         return [item | {"notebook": name} for name, result in results.items() for item in result[kind]]
 
-    headlines, verdicts = gathered("headlines"), claims.judged(results)
+    headlines, verdicts = gathered("headlines"), judged(gathered("claims"))
     shown = [results.get(name, entry) for name, entry in entries.items()]
     page = {
         "entries": entries,
@@ -34,9 +36,23 @@ def build(entries: Mapping[str, Entry]) -> dict[str, bytes]:
         "untested": [row for row in verdicts if not row["findings"]],
         "skips": gathered("skips"),
     }
-    tables = [_csv(_HEADLINE_COLUMNS, headlines), _csv(claims.COLUMNS, verdicts)]
+    tables = [_csv(_HEADLINE_COLUMNS, headlines), _csv(_CLAIM_COLUMNS, verdicts)]
     texts = [*tables, render("report.html", **page), render("report.md", **page)]
     return {file: text.encode(errors="replace") for file, text in zip(FILES, texts, strict=True)}
+
+
+def judged(found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One row for each public claim. `findings` holds the parts of it that notebooks tested."""
+    rows = []
+    for number, claim in claims.by_number().items():
+        findings = [finding for finding in found if finding["number"] == number]
+        verdict = min((finding["verdict"] for finding in findings), key=claims.VERDICTS.index, default=claims.NOT_RUN)
+        texts = {
+            column: " ".join(dict.fromkeys(finding[column] for finding in findings if finding[column]))
+            for column in ("measured", "test", "caveat", "notebook")
+        }
+        rows.append({**claim, **texts, "verdict": verdict, "findings": findings})
+    return rows
 
 
 def _warnings(results: Mapping[str, Entry]) -> dict[str, list[str]]:

@@ -1,0 +1,12 @@
+"""The public claims that the suite tests, restated in claims.csv, and the verdicts that they can get."""
+
+import csv
+from pathlib import Path
+
+HOLDS, FAILS, DIFFERS, NOT_RUN = "holds", "does not hold", "differs on this hardware", "not run here"
+VERDICTS = (FAILS, DIFFERS, NOT_RUN, HOLDS)  # a claim in several parts gets the first of these that any part has
+
+
+def by_number() -> dict[int, dict[str, str]]:
+    with Path(__file__).with_name("claims.csv").open(encoding="utf-8", newline="") as file:
+        return {int(row["number"]): row for row in csv.DictReader(file)}
