@@ -16,6 +16,4 @@ if __name__ == "__main__":
     before, began = peak_bytes(), time.perf_counter()
     pl.emulate_matmul(a, b.T)
     seconds, peak = time.perf_counter() - began, peak_bytes()
-    print(
-        f"emulate_matmul 2048×512×2048: {seconds:.1f} s, {(peak - before) / 1e6:.0f} MB extra, {peak / 1e6:.0f} MB in all"
-    )
+    print(f"emulate_matmul 2048×512×2048: {seconds:.1f} s, peak memory {before / 1e6:.0f} → {peak / 1e6:.0f} MB")

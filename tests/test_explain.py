@@ -40,6 +40,8 @@ SOURCES = {
     "bf16": lambda a, b: a.bfloat16() @ b.bfloat16(),
     "bf16, wide result": lambda a, b: a.bfloat16().float() @ b.bfloat16().float(),
     "bf16, result only": lambda a, b: (a @ b).bfloat16().float(),
+    "bf16, weights only": lambda a, b: a @ b.bfloat16().float(),
+    "fp16, then cast to bf16": lambda a, b: (a.half() @ b.half()).bfloat16(),
     "fp16": lambda a, b: a.half() @ b.half(),
     "fp16, wide result": lambda a, b: pl.emulate_matmul(a, b, gpu="v100"),
     "fp16-acc": lambda a, b: pl.emulate_matmul(a, b, accumulator="fp16"),
@@ -135,9 +137,45 @@ def test_one_slightly_wrong_output_among_millions():
     assert found.summary.startswith("result[2099, 1234] is wrong")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("bug", "text"),
+    [
+        (lambda a, b: (a @ b).T, "the result was transposed"),
+        (lambda a, b: (a @ b).roll(1, 0), "No known arithmetic"),
+        (lambda a, b: a @ b * 1.1, "times the right ones"),
+        (lambda a, b: a[:, :-32] @ b[:-32], "k = 992 to 1023, were dropped"),
+    ],
+)
+def test_a_coarse_arithmetic_is_no_excuse_on_positive_data(bug, text, dtype):
+    a, b = (x.to(dtype) for x in operands(64, 64, 1024, "positive"))
+    found = pl.explain(a, b, bug(a, b))
+    assert (found.verdict, text in found.summary) == ("bug", True), found
+
+
+@pytest.mark.parametrize("source", ["bf16", "fp16"])
+def test_one_percent_too_much(source):
+    a, b = operands()
+    assert pl.explain(a, b, SOURCES[source](a, b) * 1.01).verdict == "bug"
+
+
+@pytest.mark.parametrize(("source", "scale"), [("fp16", 3e-4), ("fp32", 1e-22), ("fp32", 3e18)])
+def test_the_ends_of_the_range(source, scale):
+    a, b = (x * scale for x in operands())
+    assert pl.explain(a, b, SOURCES[source](a, b)).verdict == source
+
+
+def test_integer_products_are_exact_or_wrong():
+    a, b = ((x * 100).to(torch.uint16) for x in operands(k=2048, data="positive"))
+    result = a.int() @ b.int()
+    assert "Nothing was rounded" in pl.explain(a, b, result).summary
+    assert "result[1, 2] is wrong" in pl.explain(a, b, edited(result, (1, 2), lambda x: x + 1)).summary
+
+
 def test_errors_that_pile_up_are_no_bug():
     a, b = torch.full((8, 20_000), 0.1), torch.full((20_000, 8), 0.3)
-    assert pl.explain(a, b, SOURCES["fp32, plain loop"](a, b)).verdict == "fp32"
+    found = pl.explain(a, b, SOURCES["fp32, plain loop"](a, b))  # equal outputs say little, so others may fit too
+    assert (found.candidates[0].name, found.candidates[0].fits) == ("fp32", True)
     a, b = operands(16, 16, 8192, "positive")
     assert pl.explain(a, b, pl.emulate_matmul(a, b, inputs="e4m3")).verdict == "fp8"
 
@@ -152,6 +190,7 @@ def test_slices_added_in_sixteen_bits_are_no_bug():
 def test_what_the_data_cannot_tell():
     a, b = operands()
     assert pl.explain(a.round(), b.round(), a.round() @ b.round()).verdict == "ambiguous"
+    assert pl.explain(a[:, :8], b[:8], a[:, :8].half() @ b[:8].half()).verdict == "ambiguous"  # fp16, or fp16-acc
     a, b = a.abs() + 1, b.abs() + 1  # inside fp16's range, it rounds just as tf32 does
     found = pl.explain(a, b, a.half().float() @ b.half().float())
     assert (found.verdict, [one.name for one in found.candidates if one.fits]) == ("ambiguous", ["tf32", "fp16"])

@@ -151,11 +151,19 @@ def test_resume_reruns_only_what_changed(lab):
 def test_an_inherited_override_is_cleared_and_the_users_kernelspec_ignored(lab):
     spec = lab.root / "jupyter" / "kernels" / "python3"
     spec.mkdir(parents=True)
+    (lab.root / "helper.py").touch()  # a notebook can import what lies beside it
     (spec / "kernel.json").write_text(json.dumps({"argv": ["false"], "display_name": "other", "language": "python"}))
-    notebook = lab.notebook("toy", "import os; assert 'NVIDIA_TF32_OVERRIDE' not in os.environ")
+    notebook = lab.notebook("toy", "import os, helper; assert 'NVIDIA_TF32_OVERRIDE' not in os.environ")
     status, output = lab.run(notebook, env={"NVIDIA_TF32_OVERRIDE": "1", "JUPYTER_PATH": str(spec.parents[1])})
     assert status == 0
     assert all("NVIDIA_TF32_OVERRIDE=1 was set" in text for text in (output, lab.files()["index.html"].decode()))
+
+
+def test_someone_elses_folder_is_left_alone(lab):
+    lab.out.mkdir()
+    (lab.out / "README.md").write_text("mine")
+    status, output = lab.run(lab.notebook("toy"))
+    assert (status, "would overwrite its README.md" in output, lab.files()) == (2, True, {"README.md": b"mine"})
 
 
 def test_the_folder_names_no_user_host_or_path(lab):
@@ -175,7 +183,7 @@ def test_the_folder_names_no_user_host_or_path(lab):
         (["toy.ipynb", "--set", "szie=3"], "Did you mean 'size'"),
         (["toy.ipynb", "--set", "size=big"], "size takes a whole number"),
         (["toy.ipynb", "--device", "gpu"], "Unknown device"),
-        (["toy.ipynb", "--out", "."], "would overwrite its toy.ipynb"),
+        (["toy.ipynb", "--out", "."], "its executed copy would overwrite it"),
         (["toy.ipynb", "--out", "toy.ipynb"], "it is a file"),
     ],
 )

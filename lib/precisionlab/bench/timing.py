@@ -100,7 +100,9 @@ def race(
     if not (tolerance > 0 and seconds > 0 and min_samples >= 1):
         raise ValueError("tolerance, max_seconds and min_samples must be positive")
 
-    where = None if device is None else torch.device(device)
+    where = None if device is None or device == "auto" else torch.device(device)
+    if where is not None and where.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"Cannot time on {where}: torch sees no GPU.")
     with torch.cuda.device(where) if where is not None and where.type == "cuda" else nullcontext():
         lanes = {name: _Lane(fn, where, cache, launch, load) for name, fn in rivals.items()}
         if load == "burst":

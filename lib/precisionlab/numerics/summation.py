@@ -57,6 +57,8 @@ def accumulate(
 
 
 def _terms(x: Any, fmt: Format) -> np.ndarray:
+    if isinstance(x, np.ma.MaskedArray):
+        x = x.filled(0)
     if not isinstance(x, torch.Tensor):
         x = np.asarray(list(x) if isinstance(x, Iterator) else x)
     if x.ndim != 1:

@@ -45,7 +45,8 @@ def parse(name: str, text: str, *, like: Any) -> Any:
         items = [item.strip().strip("'\"") for item in text.strip("[]()").split(",") if item.strip()]
         if not items:
             raise InputError(f"{name} needs at least one item, as in {name}={','.join(map(str, like))}.")
-        return [parse(name, item, like=like[0]) for item in items]
+        kind = next((item for item in like if isinstance(item, float)), like[0])
+        return [parse(name, item, like=kind) for item in items]
     with suppress(ValueError, KeyError, SyntaxError, OverflowError):
         if isinstance(like, bool):
             return _WORDS[text.lower()]

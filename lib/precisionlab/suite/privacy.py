@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_PATH = re.compile(r"(?:(?<![\w.:/<)\]…~*%×-])~?|(?<=file://)|(?<=…))/[\w.@+-]+(?:/[\w.@+=-]+)+/?")
+_PATH = re.compile(r"(?:(?<![\w./<)\]…~*%×-])~?|(?<=file://)|(?<=…))/[\w.@+-]+(?:/[\w.@+=-]+)+/?")
 _SERIAL = re.compile(r"\b(?:GPU-|MIG-)?[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from rich.console import Console
 
 from precisionlab.bench import software
+from precisionlab.errors import InputError
 
 from . import catalogue, host
 from .catalogue import Notebook
@@ -66,6 +67,10 @@ def run(
     shipped = all(notebook.path.parent == catalogue.FOLDER for notebook in notebooks)
     reference = here.is_gpu and profile == "full" and shipped and not settings
     out = out or Path("results" if reference else "results/local", here.short_name)
+    if inside := [notebook.path.name for notebook in notebooks if notebook.path.parent == out.resolve()]:
+        raise InputError(
+            f"{inside[0]} lies in {out}, where its executed copy would overwrite it. Choose another --out."
+        )
     jobs = [_job(notebook, here, profile, changed[notebook.name]) for notebook in notebooks]
     notes = [
         f"{name}={os.environ[name]} was set. It would change the float32 baselines, so it was cleared for this run."

@@ -27,11 +27,12 @@ def _end_with_the_runner() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _use_own_kernel(folder: Path) -> None:
+def _use_own_kernel(folder: Path, beside_notebook: Path) -> None:
     """The user's python3 kernelspec may name another interpreter, and their IPython profile may run code."""
     spec = folder / "kernels" / "precisionlab" / "kernel.json"
     spec.parent.mkdir(parents=True)
     argv = [sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}", "--HistoryManager.enabled=0"]
+    argv.append(f"--IPKernelApp.code_to_run=__import__('sys').path.append({str(beside_notebook)!r})")
     spec.write_text(json.dumps({"argv": argv, "display_name": "Python 3", "language": "python"}))
     os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("JUPYTER_PATH")]))
     os.environ["IPYTHONDIR"] = str(folder)
@@ -62,7 +63,7 @@ def _main() -> None:
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_the_runner, daemon=True).start()
     try:
-        _use_own_kernel(Path(tempfile.mkdtemp(dir=job["staging"])))
+        _use_own_kernel(Path(tempfile.mkdtemp(dir=job["staging"])), Path(job["source"]).parent)
         _execute(**job)
     except papermill.PapermillExecutionError as error:
         _tell(error=f"{error.ename}: {error.evalue}", details="\n".join(error.traceback))

@@ -1,5 +1,6 @@
 """The ways in which a product may have been computed."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,12 +40,17 @@ class Arithmetic:
 
     @property
     def on_tensor_cores(self) -> bool:
-        return self.inputs[0] not in ("fp64", "fp32")
+        return not {"fp64", "fp32"} & set(self.inputs)
 
     @property
     def roundoff(self) -> float:
         """Of one addition. fp8 tensor cores keep 13 fraction bits of a sum."""
         return 2.0**-14 if self.name == "fp8" else FORMATS[self.accumulator].unit_roundoff
+
+    @property
+    def coarse(self) -> bool:
+        """Whether its sums are so inexact that their bound alone would excuse many a bug."""
+        return self.roundoff > FORMATS["fp32"].unit_roundoff
 
     def __str__(self) -> str:
         scaled = f"scaled by {self.scaling} and " if self.scaling else ""
@@ -82,37 +88,41 @@ def holds(name: str, x: Tensor) -> Tensor:
 
 
 def possible(case: Case, sample: Case) -> Iterator[Arithmetic]:
-    """Each arithmetic, with the coarsest output format that it may have and that the result's values lie in."""
+    """Each arithmetic, with the narrow formats, or else the wide one, that it may return and the result lies in."""
     values = sample.result[sample.result != 0].double()
     # A bug may have put a few other numbers among them.
     held = [name for name in _OUTPUTS if (~holds(name, values)).sum() <= len(values) // 10]
-    for arithmetic, usual in _variants(case):
+    held = [name for name in held if not (name == "fp16" and case.result.dtype == torch.bfloat16)]
+    integers = not any(x.is_floating_point() for x in (case.a, case.b, case.result))
+    for arithmetic, usual, unusual in itertools.islice(_variants(case), 1 if integers else None):
+        # An unusual result format is believed only where rounding the inputs has left a mark.
         sides = zip(arithmetic.inputs, (sample.a, sample.b), strict=True)
-        visible = not all(holds(name, x.double()).all() for name, x in sides)
-        # Where rounding the inputs leaves a mark, any result format will do, except that tf32 into fp16 is fp16.
-        free = visible and arithmetic.output == "fp32"
-        allowed = {*usual, *({"fp64"} if free else ())}
-        if free and arithmetic.on_tensor_cores:
-            allowed |= {"bf16"} if arithmetic.name == "tf32" else {"bf16", "fp16"}
-        if output := next((name for name in held if name in allowed), None):
+        marked = not all(
+            holds(name, x.double()).all() for name, x in sides if name != "fp32" or arithmetic.name == name
+        )
+        outputs = [name for name in held if name in f"{usual} {unusual * marked}".split()]
+        for output in [name for name in outputs if FORMATS[name].bits == 16] or outputs[:1]:
             yield replace(arithmetic, output=output)
 
 
-def _variants(case: Case) -> Iterator[tuple[Arithmetic, list[str]]]:
-    yield Arithmetic("fp64", ("fp64", "fp64"), "fp64", "fp64"), ["fp64"]
-    yield Arithmetic("fp32", ("fp32", "fp32")), ["fp32"]
-    for rounding in _ROUNDED:
-        yield Arithmetic("tf32", ("tf32", "tf32"), rounding=rounding), ["fp32"]
+def _variants(case: Case) -> Iterator[tuple[Arithmetic, str, str]]:
+    """Each with its usual result formats and its unusual ones."""
+    yield Arithmetic("fp64", ("fp64", "fp64"), "fp64"), "fp64", ""
+    yield Arithmetic("fp32", ("fp32", "fp32")), "fp32", "fp64"
+    for rounding in _ROUNDED:  # tf32 that is rounded to nearest and returned in fp16 is just fp16
+        unusual = "bf16 fp64" + " fp16" * (rounding == "toward_zero")
+        yield Arithmetic("tf32", ("tf32", "tf32"), rounding=rounding), "fp32", unusual
     for name in ("bf16", "fp16"):
-        yield Arithmetic(name, (name, name)), [name, "fp32"]
-        yield Arithmetic(name, ("fp32", "fp32"), output=name), [name]  # only the result was rounded
-    yield Arithmetic("bf16", ("bf16", "bf16"), rounding="toward_zero"), ["bf16", "fp32"]
-    yield Arithmetic("fp16-acc", ("fp16", "fp16"), "fp16", "fp16"), ["fp16"]
+        yield Arithmetic(name, (name, name)), f"{name} fp32", "bf16 fp16 fp64"
+        yield Arithmetic(name, ("fp32", "fp32")), name, ""  # only the result was rounded
+        for inputs in [(name, "fp32"), ("fp32", name)]:
+            yield Arithmetic(name, inputs), "", f"{name} fp32"
+    yield Arithmetic("bf16", ("bf16", "bf16"), rounding="toward_zero"), "bf16 fp32", "fp64"
+    yield Arithmetic("fp16-acc", ("fp16", "fp16"), "fp16"), "fp16", ""
     top_a, top_b = (max(abs(float(end)) for end in x.aminmax()) for x in (case.a, case.b))
     for inputs in [("e4m3", "e4m3"), ("e5m2", "e5m2"), ("e5m2", "e4m3"), ("e4m3", "e5m2")]:
-        plain, outputs = Arithmetic("fp8", inputs, largest=(top_a, top_b)), ["bf16", "fp16", "fp32"]
-        yield plain, outputs
+        kinds = [plain := Arithmetic("fp8", inputs, largest=(top_a, top_b))]
         if not max(top_a, top_b) <= FORMATS["e4m3"].max:
-            yield replace(plain, saturate=True), outputs
-        for scaling in ("tensor", "row"):
-            yield replace(plain, scaling=scaling, saturate=True), outputs
+            kinds.append(replace(plain, saturate=True))
+        kinds += [replace(plain, scaling=scaling, saturate=True) for scaling in ("tensor", "row")]
+        yield from ((kind, "bf16 fp16 fp32", "fp64") for kind in kinds)

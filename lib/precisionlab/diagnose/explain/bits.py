@@ -68,8 +68,10 @@ def _same(x: Tensor, y: Tensor) -> bool:
 
 def repeats_here(arithmetic: Arithmetic, case: Case) -> bool:
     """Whether this machine's plain product of the rounded inputs has the same bits, as an emulation by casts would."""
-    if arithmetic.scaling or arithmetic.name == "fp16-acc":
+    if arithmetic.scaling:
         return False
+    if arithmetic.accumulator == "fp16":  # over a single block, it rounds just as a wide accumulator's result does
+        return _same(arithmetic.emulate(*arithmetic.operands(case), gpu="h100"), case.result)
     dtype = torch.float64 if arithmetic.output == "fp64" else torch.float32
     sides = zip((case.a, case.b), arithmetic.inputs, strict=True)
     x, y = (

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from precisionlab.numerics.formats import FORMATS
+
 from .arithmetics import Arithmetic
 from .case import Case, some
 from .fit import fit
@@ -51,16 +53,16 @@ def name_slip(arithmetic: Arithmetic, case: Case, chosen: Tensor) -> str | None:
         return "zeros stand there, as if nothing had been written"
     if len(chosen) < 8:
         return None  # almost any slip could be made to fit
-    for description, other in _misreadings(case):
-        if _spread(fit(arithmetic, other.outputs(chosen)).distance) < _spread(found.distance) / 8:
-            return description
-    if slip := miscounted_terms(arithmetic, outputs, share=0.8):
-        return slip
-    expected = found.expected.flatten()
+    expected, error = found.expected.flatten(), _spread(found.distance)
     factor, offset = float((got / expected).nanmedian()), float((got - expected).nanmedian())
-    simple = {f"the values are {factor:.6g} times the right ones": expected * factor}
-    simple[f"{offset:.6g} has been added to the right values"] = expected + offset
-    return next((text for text, guess in simple.items() if _spread(got - guess) < _spread(got - expected) / 8), None)
+    left: dict[str, float] = {}
+    for text, other in _misreadings(case):
+        left[text] = min(left.get(text, math.inf), _spread(fit(arithmetic, other.outputs(chosen)).distance))
+    left[f"the values are {factor:.5g} times the right ones"] = _spread(got - expected * factor)
+    left[f"{offset:.5g} has been added to the right values"] = _spread(got - expected - offset)
+    shares = {text: spread / error for text, spread in left.items() if spread < error / 3}
+    shares |= miscounted_terms(arithmetic, outputs, at_most=0.45)
+    return min(shares, key=shares.__getitem__, default=None)
 
 
 def _misreadings(case: Case) -> Iterator[tuple[str, Case]]:
@@ -80,8 +82,8 @@ def _spread(differences: Tensor) -> float:
     return float(differences.abs().nan_to_num(math.inf, math.inf).quantile(0.75, interpolation="lower"))
 
 
-def miscounted_terms(arithmetic: Arithmetic, outputs: Case, *, share: float = 0.3) -> str | None:
-    """Terms of the sum that were dropped or added twice, if that accounts for `share` of the squared error.
+def miscounted_terms(arithmetic: Arithmetic, outputs: Case, *, at_most: float = 0.84) -> dict[str, float]:
+    """Terms that were dropped or added twice, with the share of the error that is left, if that is `at_most`.
 
     This works even where the error is within bounds: one term in thousands is as small as an fp16 accumulator's noise.
     """
@@ -89,19 +91,20 @@ def miscounted_terms(arithmetic: Arithmetic, outputs: Case, *, share: float = 0.
     terms = ((x.values * x.scale)[:, 0] * (y.values * y.scale)[:, :, 0]).cpu()
     excess = outputs.result.double().flatten().cpu() - terms.sum(1)
     norms = terms.norm(dim=1)
-    usable = excess.isfinite() & norms.isfinite() & (norms > 0)
+    underflow = outputs.depth * FORMATS[arithmetic.accumulator].smallest_subnormal
+    usable = excess.isfinite() & norms.isfinite() & (norms > 10 * underflow)
     if usable.sum() < 8:
-        return None
+        return {}
     terms, excess = terms[usable] / norms[usable, None], excess[usable] / norms[usable]
     # A few dozen outputs can halve their error by chance, given thousands of terms to choose from.
-    best, least = None, float(excess.square().sum()) * (1 - share if len(terms) >= 200 else 0.02)
+    best, least = None, at_most if len(terms) >= 200 else 0.14
     for weights in _guesses(terms, excess):
-        if weights.any() and (left := float((excess - terms @ weights).square().sum())) < least:
+        if weights.any() and (left := float((excess - terms @ weights).norm() / excess.norm())) < least:
             best, least = weights, left
     if best is None:
-        return None
+        return {}
     found = [_terms_text(best == weight, what) for weight, what in [(-1, "dropped"), (1, "added twice")]]
-    return " and ".join(filter(None, found))
+    return {" and ".join(filter(None, found)): least}
 
 
 def _guesses(terms: Tensor, excess: Tensor) -> Iterator[Tensor]:

@@ -57,12 +57,16 @@ def some(size: int, count: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(0).choice(size, min(size, count), replace=False))
 
 
+def _workable(x: Tensor) -> Tensor:
+    """torch cannot index or compare 8-bit floats and unsigned integers everywhere."""
+    return x.long() if not x.is_floating_point() else x.float() if x.itemsize == 1 else x
+
+
 def case_of(a: Any, b: Any, result: Any) -> tuple[Case, tuple[int, ...]]:
     """The case, on the GPU if any of the three is there, and the shape that the caller knows the result by."""
     given = [real_tensor(x, name) for x, name in [(a, "a"), (b, "b"), (result, "result")]]
     device = next((x.device for x in given if x.is_cuda), torch.device("cpu"))
-    # torch cannot index or compare 8-bit floats everywhere.
-    a, b, result = (x.to(device).float() if x.itemsize == 1 else x.to(device) for x in given)
+    a, b, result = (_workable(x.to(device)) for x in given)
     x, y, shape = as_matrices(a, b)
     if tuple(result.shape) != shape:
         raise ValueError(f"The product of a and b has shape {shape}, but the result has {tuple(result.shape)}.")

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from precisionlab.numerics.errors import relative_error
@@ -13,7 +14,7 @@ from precisionlab.numerics.formats import FORMATS, find_format
 from . import bits, bugs
 from .arithmetics import NAMES, Arithmetic, possible
 from .case import Case, case_of
-from .fit import Fit, fit, wrong_outputs
+from .fit import Fit, centre_and_spread, fit, typical, wrong_outputs
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class _Hearing:
     objection: str = ""
     support: str = ""
 
+    @property
+    def spread(self) -> float:
+        return centre_and_spread(self.sampled.excess / self.sampled.terms)[1]
+
     def count_wrong(self) -> int:
         return 0 if self.wrong is None else int(self.wrong.sum())
 
@@ -71,22 +76,22 @@ def explain(a: Any, b: Any, result: Any) -> Explanation:
     sample = case.sample()
     fits = {arithmetic: fit(arithmetic, sample) for arithmetic in possible(case, sample)}
     hearings = [_Hearing(arithmetic, found, found.misfit) for arithmetic, found in fits.items()]
-    shortlist = _shortlist(hearings, sample)
-    # The whole product is costly, so only what passes on the sample is checked there, or else what came closest.
-    on_sample = [hearing for hearing in shortlist if _passes(hearing, sample)]
-    checked = on_sample or [min(shortlist, key=lambda hearing: (hearing.misfit, hearing.count_wrong()))]
+    # The whole product is costly, so only what passes on the sample is checked there.
+    checked = _shortlist(hearings, sample)
     passed: list[_Hearing] = []
     for hearing in checked:
         if all(one.arithmetic.name != hearing.arithmetic.name for one in passed) and _passes(hearing, case):
             hearing.support = f"all {case.result.numel():,} outputs are within its error"
             passed.append(hearing)
-    closest = passed[0] if passed else min(checked, key=_Hearing.count_wrong)
     if not passed:
-        verdict, summary = _without_a_fit(closest, case, sample, shape)
-    elif not closest.match and (slip := bugs.miscounted_terms(closest.arithmetic, case.outputs(bugs.studied(case)))):
-        verdict, summary = "bug", f"The error is small enough to pass for rounding, but {slip}."
+        closest = min(checked, key=_Hearing.count_wrong) if checked else _closest(hearings, case, sample)
+        verdict, summary = _without_a_fit(closest, hearings, case, sample, shape)
+    elif not passed[0].match and (
+        slips := bugs.miscounted_terms(passed[0].arithmetic, case.outputs(bugs.studied(case)))
+    ):
+        verdict, summary = "bug", f"The error is small enough to pass for rounding, but {min(slips)}."
         for hearing in passed:
-            hearing.objection = f"within its bounds, but {slip}"
+            hearing.objection = f"within its bounds, but {min(slips)}"
     else:
         verdict, summary = _choose(passed, case, sample, _stored_as(a, b))
     error = relative_error(sample.result, sample.a.double() @ sample.b.double())
@@ -95,19 +100,42 @@ def explain(a: Any, b: Any, result: Any) -> Explanation:
 
 
 def _shortlist(hearings: list[_Hearing], sample: Case) -> list[_Hearing]:
-    """Those whose bits match a GPU, or else those that come about as close as any. A loose bound must not win."""
+    """Those whose bits match a GPU, or else the closest that pass on the sample. A loose bound alone must not win."""
     for hearing in hearings:
         if bits.too_accurate(hearing.arithmetic, sample, hearing.sampled):
             hearing.objection = "the result is more accurate than an fp16 accumulator gets"
     standing = [hearing for hearing in hearings if not hearing.objection]
     least = min(hearing.misfit for hearing in standing)
-    near = [hearing for hearing in standing if hearing.misfit <= 30 * least]
+    near = [hearing for hearing in standing if hearing.misfit <= 30 * least or hearing.sampled.ratio.median() <= 1]
     for hearing in near:
         hearing.match = bits.match_gpu(hearing.arithmetic, sample, hearing.sampled, sliced=False)
     if matched := [hearing for hearing in near if hearing.match]:
         _overrule(near, matched, f"the bits are those of {matched[0].arithmetic.name}")
         return matched
-    return [hearing for hearing in near if hearing.misfit <= 1.5 * least or sample.result.numel() < 64]
+    few = sample.result.numel() < 64
+    near = [one for one in near if few or not one.arithmetic.coarse or one.misfit <= 1.5 * least]
+    likely = [one for one in near if typical(one.arithmetic, sample)]
+    _overrule(near, likely, "the errors have another bias or spread than it would give")
+    if not (passing := [one for one in likely if _passes(one, sample)]):
+        return []
+    best = min(passing, key=lambda one: one.misfit)
+    return [one for one in passing if few or one.misfit <= 1.5 * best.misfit or one.spread <= 1.05 * best.spread]
+
+
+def _closest(hearings: list[_Hearing], case: Case, sample: Case) -> _Hearing:
+    """The arithmetic to describe a bug against. It goes by the errors' spread, as a bug may add a bias to all."""
+    least = min(one.spread for one in hearings)
+    near = [one for one in hearings if one.spread <= 1.05 * least]
+    # A coarse arithmetic that was not even heard, or one that cuts its inputs, could take the bug's bias for its own.
+    fair = [
+        one
+        for one in near
+        if (one.wrong is not None if one.arithmetic.coarse else one.arithmetic.rounding != "toward_zero")
+    ]
+    closest = min(fair or near, key=lambda one: (one.misfit, one.wrong is None, one.count_wrong(), one.spread))
+    if not typical(closest.arithmetic, sample) or _passes(closest, case):
+        closest.wrong = torch.ones_like(case.result, dtype=torch.bool).flatten()  # none stands out, but all are off
+    return closest
 
 
 def _overrule(hearings: list[_Hearing], winners: list[_Hearing], objection: str) -> None:
@@ -144,32 +172,45 @@ def _choose(passed: list[_Hearing], case: Case, sample: Case, stored_as: set[str
     if not passed[0].match and any(one.arithmetic.on_tensor_cores for one in passed):
         repeated = [one for one in passed if bits.repeats_here(one.arithmetic, case)]
         for one in repeated:
-            one.support += ", and this machine's plain product of those inputs has the same bits"
+            one.support += ", and computing it so here gives the same bits"
         for one in [] if repeated else passed:
             one.match = bits.match_gpu(one.arithmetic, sample, one.sampled, sliced=True)
         passed = keep(repeated or [one for one in passed if one.match], "within its error, but the last bits differ")
-    if len(passed) > 1:
-        names = [one.arithmetic.name for one in passed]
+    names = [one.arithmetic.name for one in passed]
+    if not passed[0].sampled.distance.any() and (len(names) > 1 or not case.result.is_floating_point()):
+        return "ambiguous", "Nothing was rounded in the sampled sums, so the data cannot tell what computed them."
+    if len(names) > 1:
         return "ambiguous", f"This is rounding, but the data cannot tell {', '.join(names[:-1])} and {names[-1]} apart."
+    if passed[0].arithmetic.coarse and not passed[0].match and case.result.numel() < 16:
+        return "ambiguous", f"It fits {names[0]}, but with so few outputs a bug could do that by chance."
     source = f" The bits are those of {' or '.join(passed[0].match.gpus)}." if passed[0].match else ""
     return passed[0].arithmetic.name, f"This is rounding: {passed[0].arithmetic}.{source}"
 
 
-def _without_a_fit(closest: _Hearing, case: Case, sample: Case, shape: tuple[int, ...]) -> tuple[str, str]:
+def _without_a_fit(
+    closest: _Hearing, hearings: list[_Hearing], case: Case, sample: Case, shape: tuple[int, ...]
+) -> tuple[str, str]:
     assert closest.wrong is not None
     arithmetic, where = closest.arithmetic, bugs.locate(closest.wrong.view(shape))
     if slip := bugs.name_slip(arithmetic, case, bugs.studied(case, closest.wrong)):
         return "bug", f"{where}: {slip}."
     # Two kinds of rounding cannot be predicted output by output. They show as noise of a certain size, everywhere.
     if closest.wrong.double().mean() > 0.05 and sample.result.numel() >= 64:
-        pieces = (fit(arithmetic, piece) for piece in case.pieces())
-        worst = max(float((found.distance / found.size).nan_to_num(0, math.inf).max()) for found in pieces)
-        if arithmetic.output == arithmetic.name and worst <= 6 * FORMATS[arithmetic.output].unit_roundoff:
-            closest.objection, closest.support = "", "every output is within the error of adding slices in 16 bits"
-            return arithmetic.name, f"This is rounding: {arithmetic}, but partial sums were rounded to it as well."
-        if closest.misfit > 0.003 and worst <= 0.35:
+        for one in hearings:
+            name = one.arithmetic.name
+            plain = one.arithmetic == Arithmetic(name, (name, name), output=name) and FORMATS[name].bits == 16
+            if plain and _worst(one.arithmetic, case, "size") <= 6 * FORMATS[name].unit_roundoff:
+                one.objection, one.support = "", "every output is within the error of adding slices in 16 bits"
+                return name, f"This is rounding: {one.arithmetic}, but partial sums were rounded to it as well."
+        bias, spread = centre_and_spread(closest.sampled.excess / closest.sampled.terms)
+        if 0.03 < spread < 0.14 and abs(bias) < 2 * spread and _worst(arithmetic, case, "terms") < 0.7:
             return "ambiguous", "The error is even noise of fp8's size. It may be fp8 with other scales, or a bug."
     return "bug", f"{where}. No known arithmetic accounts for that."
+
+
+def _worst(arithmetic: Arithmetic, case: Case, relative_to: str) -> float:
+    pieces = (fit(arithmetic, piece) for piece in case.pieces())
+    return max(float((one.distance / getattr(one, relative_to)).nan_to_num(0, math.inf).max()) for one in pieces)
 
 
 def _candidate(name: str, hearings: list[_Hearing], sample: Case) -> Candidate:
