@@ -59,9 +59,16 @@ def test_on_a_gpu(variables, expected):
 
 def test_each_trial_has_a_process_and_an_environment_of_its_own():
     spoil = "f = torch.Tensor.__matmul__; torch.Tensor.__matmul__ = lambda a, b: f(a, b) * 2 ** (a.itemsize == 4)"
-    trials = [Trial("torch", spoil), Trial("torch"), Trial("torch", "import os; exit(os.environ['X'])", {"X": "why"})]
-    spoiled, plain, failed = run_trials(trials, torch.device("cpu"), 64)
+    trials = [
+        Trial("torch", spoil),
+        Trial("torch"),
+        Trial("torch", "import os; raise OSError(os.environ['X'])", {"X": "why"}),
+    ]
+    died, spoiled, plain, failed = run_trials(
+        [Trial("torch", "import os; os._exit(9)"), *trials], torch.device("cpu"), 64
+    )
     assert spoiled["matmul error"] == pytest.approx(1)
     assert 0 < plain["matmul error"] < 1e-6
     assert set(plain) == {"matmul error", "matmul ms", "conv error", "conv ms"}
-    assert failed == {"failure": "why"}
+    assert failed == {"failure": "OSError: why"}
+    assert died == {"failure": "its process died"}

@@ -61,11 +61,9 @@ def gather(fn: Function, device: torch.device, timing: Timing | None = None) -> 
         peaks = hardware.peaks(device)
         ceiling = peaks.without_tensor_cores(fn.mode.dtype) if peaks else None
         speed = True if timing and ceiling and fn.tflop / timing.median > _ABOVE_RATED * ceiling else None
-    context, bare = (fn.context, fn.fn) if isinstance(fn, Within) else (nullcontext, fn)
-    with context():
-        activity, kernels = _activity(bare, device), kernel_names(bare)
-    counter = read_counter(*activity) if activity else None
-    return Evidence(mark, read_names(kernels), counter, speed, kernels, activity[0] if activity else None)
+    busy, kernels = activity(fn, device), kernel_names(fn)
+    counter = read_counter(*busy) if busy else None
+    return Evidence(mark, read_names(kernels), counter, speed, kernels, busy[0] if busy else None)
 
 
 def fingerprint(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> bool | None:
@@ -101,16 +99,16 @@ def _product_fingerprint(product: products.Product) -> bool | None:
 
 def kernel_names(fn: Function) -> tuple[str, ...]:
     """The kernels that one call launches, longest first. Empty where the profiler is not allowed."""
-    try:
+    try:  # torch.profiler would spend seconds importing the compiler
         with (
             warnings.catch_warnings(action="ignore"),
-            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
+            torch.autograd.profiler.profile(use_cpu=False, use_device="cuda", use_kineto=True) as profile,
         ):
             fn()
             torch.cuda.synchronize()
     except RuntimeError:
         return ()
-    events = [event for event in profile.events() or () if event.device_type.name == "CUDA"]
+    events = [event for event in profile.function_events or () if event.device_type.name == "CUDA"]
     return tuple(dict.fromkeys(event.name for event in sorted(events, key=lambda event: -event.device_time)))
 
 
@@ -127,16 +125,18 @@ def read_counter(tensor_percent: float, sm_percent: float) -> bool | None:
     return False if tensor_percent < 1 and sm_percent >= 50 else None
 
 
-def _activity(fn: Function, device: torch.device) -> tuple[float, float] | None:
+def activity(fn: Function, device: torch.device) -> tuple[float, float] | None:
+    """The percentage of time that tensor cores and that SMs are active while `fn` runs, where the card can tell."""
+    context, bare = (fn.context, fn.fn) if isinstance(fn, Within) else (nullcontext, fn)
+
     def load() -> None:
-        deadline, calls = time.perf_counter() + 0.2, 1
+        deadline, calls = time.perf_counter() + 0.15, 1
         while (began := time.perf_counter()) < deadline:
             for _ in range(calls):
-                fn()
+                bare()
             torch.cuda.synchronize(device)
             calls *= 2 if time.perf_counter() - began < 0.01 else 1
 
-    fn()
-    torch.cuda.synchronize(device)
     card = hardware.card(device)
-    return card.activity(load) if card.processes() <= 1 else None  # the counter cannot tell whose work it sees
+    with context():
+        return card.activity(load) if card.processes() <= 1 else None  # the counter cannot tell whose work it sees

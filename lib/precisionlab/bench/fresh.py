@@ -1,18 +1,25 @@
 """What a switch does to float32, judged in a process that has seen no other switch.
 
-Processes start side by side, because starting takes most of the time. They are timed one after another.
+Importing a library takes most of the time. So each set of variables gets one new interpreter, which imports the
+library, touches no GPU, and forks a process for each switch. They all warm up side by side, and are timed in turn.
 """
 
+import importlib
 import json
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any
+from itertools import groupby
+from multiprocessing.connection import Connection
+from typing import Any
 
+import joblib
 import numpy as np
 import psutil
 import torch
@@ -23,7 +30,7 @@ from precisionlab.numerics.errors import relative_error
 from . import software
 from .timing import measure
 
-_BYTES_EACH = 2.5 * 2**30  # what one process may take, of the host's memory and of the GPU's
+_BYTES_EACH = 1.5 * 2**30  # what one process may take, of the host's memory and of the GPU's
 
 _Ops = dict[str, tuple[Callable[[], object], float]]  # by name, a function to time and its relative error
 
@@ -33,6 +40,10 @@ class Trial:
     library: str  # "torch" or "jax", imported under that name
     code: str = ""  # runs before any arithmetic
     variables: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def family(self) -> str:
+        return repr((self.library, sorted(self.variables.items())))
 
 
 def run_trials(trials: Sequence[Trial], device: torch.device, size: int) -> list[dict[str, Any]]:
@@ -44,42 +55,49 @@ def run_trials(trials: Sequence[Trial], device: torch.device, size: int) -> list
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free = min(free, torch.cuda.mem_get_info(device)[0])
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    wave = max(1, min(cores, 16, int(free / (_BYTES_EACH + 48 * size**2))))
-    results = []
-    for first in range(0, len(trials), wave):
+    at_once = max(1, min(4 * joblib.cpu_count(), int(free / (_BYTES_EACH + 32 * size**2))))
+    order = sorted(range(len(trials)), key=lambda i: trials[i].family)
+    results: dict[int, dict[str, Any]] = {}
+    for first in range(0, len(order), at_once):
+        families = [list(group) for _, group in groupby(order[first : first + at_once], lambda i: trials[i].family)]
         with ExitStack() as stack:
-            children = [_start(trial, device, size, stack) for trial in trials[first : first + wave]]
-            errors = [_answer(*child) for child in children]
-            for found, child in zip(errors, children, strict=True):
-                results.append(found if "failure" in found else found | _answer(*child, ask=True))
-    return results
+            parents = [_Parent([trials[i] for i in family], device, size, stack) for family in families]
+            for parent in parents:
+                stack.callback(parent.kill)  # all at once, before any is waited for
+            errors = [parent.answer() for parent in parents]
+            for family, parent, found in zip(families, parents, errors, strict=True):
+                for i, error, times in zip(family, found, parent.answer(ask=True), strict=True):
+                    results[i] = error if "failure" in error else error | times
+    return [results[i] for i in range(len(trials))]
 
 
-def _start(
-    trial: Trial, device: torch.device, size: int, stack: ExitStack
-) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
-    variables = software.without_overrides() | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    if device.type == "cuda":
-        variables["OMP_NUM_THREADS"] = variables["OPENBLAS_NUM_THREADS"] = "1"
-    command = [sys.executable, "-P", "-m", __name__, trial.library, trial.code, str(device), str(size)]
-    log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "bufsize": 0}
-    child = stack.enter_context(subprocess.Popen(command, env=variables | trial.variables, **pipes))
-    stack.callback(child.kill)
-    return child, log
+class _Parent:
+    """The interpreter of one family of trials."""
 
+    def __init__(self, trials: list[Trial], device: torch.device, size: int, stack: ExitStack) -> None:
+        # One thread each, because dozens run at once and because a process with threads cannot safely fork.
+        variables = software.without_overrides() | dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+        variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | trials[0].variables
+        arguments = [trials[0].library, str(device), str(size), *(trial.code for trial in trials)]
+        self._count, self._log = len(trials), stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log, "bufsize": 0}
+        command = [sys.executable, "-P", "-m", __name__, *arguments]
+        self._process = stack.enter_context(subprocess.Popen(command, env=variables, process_group=0, **pipes))
 
-def _answer(child: subprocess.Popen[bytes], log: IO[bytes], *, ask: bool = False) -> dict[str, Any]:
-    assert child.stdin and child.stdout
-    with suppress(BrokenPipeError):
-        child.stdin.write(b"\n" * ask)
-    for line in child.stdout:
-        if line.startswith(b'{"'):
-            return dict(json.loads(line))
-    status = child.wait()
-    log.seek(0)
-    return {"failure": log.read().decode(errors="replace").strip().rpartition("\n")[2][:200] or f"status {status}"}
+    def kill(self) -> None:
+        with suppress(OSError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def answer(self, *, ask: bool = False) -> list[dict[str, Any]]:
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(b"\n" * ask)
+        for line in self._process.stdout:
+            if line.startswith(b'[{"'):
+                return list(json.loads(line))
+        self._log.seek(0)
+        cause = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return [{"failure": cause[:200] or "its interpreter died"}] * self._count
 
 
 def _torch_ops(code: str, device: torch.device, size: int) -> _Ops:
@@ -88,14 +106,14 @@ def _torch_ops(code: str, device: torch.device, size: int) -> _Ops:
     shapes = [(size, size), (size, size), (max(1, size // 128), 128, 32, 32), (128, 128, 3, 3)]
     a, b, images, filters = (torch.randn(shape, device=device) for shape in shapes)
     # The references are made on the CPU, where no variable under test can reach them.
-    product = a[:16].cpu().double() @ b.cpu().double()
+    product = a[:32].cpu().double() @ b[:, :32].cpu().double()
     convolved = F.conv2d(images[:1].cpu().double(), filters.cpu().double(), padding=1)
 
     def conv() -> torch.Tensor:
         return F.conv2d(images, filters, padding=1)
 
     return {
-        "matmul": (lambda: a @ b, relative_error((a @ b)[:16], product)),
+        "matmul": (lambda: a @ b, relative_error((a @ b)[:32, :32], product)),
         "conv": (conv, relative_error(conv()[:1], convolved)),
     }
 
@@ -107,21 +125,47 @@ def _jax_ops(code: str, device: torch.device, size: int) -> _Ops:
     a, b = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
     x, y = jax.device_put((a, b), jax.devices(device.type)[device.index or 0])
     multiply = jax.jit(jax.numpy.matmul)
-    product = torch.from_numpy(a[:16].astype(float) @ b.astype(float))
-    error = relative_error(torch.tensor(np.asarray(multiply(x, y))[:16]), product)
+    product = torch.from_numpy(a[:32].astype(float) @ b[:, :32].astype(float))
+    error = relative_error(torch.tensor(np.asarray(multiply(x, y))[:32, :32]), product)
     return {"matmul": (lambda: multiply(x, y).block_until_ready(), error)}
 
 
-def _child(library: str, code: str, where: str, size: str) -> None:
-    device = torch.device(where)
-    ops = {"torch": _torch_ops, "jax": _jax_ops}[library](code, device, int(size))
-    print(json.dumps({f"{name} error": error for name, (_, error) in ops.items()}), flush=True)
-    if sys.stdin.readline():
+def _trial(library: str, code: str, device: torch.device, size: int, pipe: Connection) -> None:
+    try:
+        ops = {"torch": _torch_ops, "jax": _jax_ops}[library](code, device, size)
+        pipe.send({f"{name} error": error for name, (_, error) in ops.items()})
+        pipe.recv()
         clock = device if library == "torch" else "cpu"
-        times = {name: measure(fn, device=clock, max_seconds=0.05).median for name, (fn, _) in ops.items()}
-        print(json.dumps({f"{name} ms": 1e3 * seconds for name, seconds in times.items()}), flush=True)
-        sys.stdin.readline()  # leaving the GPU now would disturb the next one's timing
+        pipe.send(
+            {f"{name} ms": 1e3 * measure(fn, device=clock, max_seconds=0.03).median for name, (fn, _) in ops.items()}
+        )
+        pipe.recv()  # leaving the GPU now would disturb the next one's timing
+    except Exception as error:
+        pipe.send({"failure": f"{type(error).__name__}: {error}".partition("\n")[0][:200]})
+
+
+def _hear(pipe: Connection, *, ask: bool) -> dict[str, Any]:
+    try:
+        if ask:
+            pipe.send("go")
+        return dict(pipe.recv())
+    except (EOFError, OSError):
+        return {"failure": "its process died"}
+
+
+def _serve(library: str, device: str, size: str, *codes: str) -> None:
+    importlib.import_module(library)
+    pipes, fork = [], multiprocessing.get_context("fork")
+    for code in codes:
+        ours, theirs = fork.Pipe()
+        fork.Process(target=_trial, args=(library, code, torch.device(device), int(size), theirs), daemon=True).start()
+        theirs.close()
+        pipes.append(ours)
+    for ask in (False, True):
+        print(json.dumps([_hear(pipe, ask=ask) for pipe in pipes]), flush=True)
+        if not sys.stdin.readline():
+            return
 
 
 if __name__ == "__main__":
-    _child(*sys.argv[1:])
+    _serve(*sys.argv[1:])

@@ -125,9 +125,10 @@ class Card:
         before, after = library.nvmlGpmSampleAlloc(), library.nvmlGpmSampleAlloc()
         request.sample1, request.sample2 = before, after
         try:
-            if self._ask("nvmlGpmSampleGet", before) is None:
-                return None
-            load()
+            for _ in range(2):  # the counters lag, so the first sample would let in some of the work before
+                if self._ask("nvmlGpmSampleGet", before) is None:
+                    return None
+                load()
             if self._ask("nvmlGpmSampleGet", after) is None or _ask("nvmlGpmMetricsGet", request) is None:
                 return None
             tensor, sm = request.metrics[0], request.metrics[1]

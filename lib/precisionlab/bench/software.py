@@ -45,7 +45,9 @@ def versions(*, gpu: bool) -> dict[str, str]:
 
     found = {"python": platform.python_version(), "precisionlab": __version__, "torch": str(torch.__version__)}
     if gpu:
-        stack = {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), "driver": nvml.driver_version()}
+        stack: dict[str, object] = {"cuda": torch.version.cuda, "driver": nvml.driver_version()}
+        with suppress(RuntimeError):  # a cuDNN that has dropped this card refuses even to give its version
+            stack["cudnn"] = torch.backends.cudnn.version()
         found |= {name: str(version) for name, version in stack.items() if version}
     for package in ("numpy", "triton", "jax"):
         with suppress(metadata.PackageNotFoundError):

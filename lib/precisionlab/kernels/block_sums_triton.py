@@ -39,35 +39,35 @@ def _rounded(total, bits, least, most, cut):
 
 
 # Compiling takes seconds, so only what must be unrolled is a constant.
-@triton.jit(do_not_specialize=list(range(7, 18)))
+@triton.jit(do_not_specialize=list(range(7, 17)))
 def _kernel(
     a, ea, ea_again, b, eb, eb_again, c,
-    row_tiles, column_tiles, blocks, groups, kept_bits, floor, sum_bits, least, most, cut, specials,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    row_tiles, column_tiles, blocks, kept_bits, floor, sum_bits, least, most, cut, specials,
+    GROUPS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The exponents come twice, or the compiler would keep them from one pass to the next, and spill registers."""
     tile = tl.program_id(0).to(tl.int64)
     strip_a, column = tile // column_tiles, tile % column_tiles
     strip_b = strip_a // row_tiles * column_tiles + column
-    i, j, block = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :], groups * GROUP
+    i, j, block = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :], GROUPS * GROUP
     at_a, at_b = strip_a * blocks * block * ROWS, strip_b * blocks * block * COLUMNS
     c += (strip_a * ROWS + i) * (column_tiles * COLUMNS) + column * COLUMNS + j
     running = tl.load(c).to(tl.float64)
     for _ in range(blocks):
+        if specials != 0:  # a branch anywhere later in the block would keep its loads from overlapping
+            special = tl.zeros((ROWS, COLUMNS), tl.float32)
+            for term in range(block):
+                special += tl.load(a + at_a + term * ROWS + i) * tl.load(b + at_b + term * COLUMNS + j)
+            running += tl.where(tl.abs(special) <= block, 0, special).to(tl.float64)
         top = tl.where(running == 0, floor, tl.maximum(tl.minimum(_exponent(running), 300), least))
-        for group in range(groups):
+        for group in range(GROUPS):
             rows, columns = ea + at_a + group * GROUP * ROWS + i, eb + at_b + group * GROUP * COLUMNS + j
             for k in tl.static_range(GROUP):
                 top = tl.maximum(top, tl.load(rows + k * ROWS) + tl.load(columns + k * COLUMNS))
         scaled = running * _power_of_two(kept_bits - top)
         total = tl.where(_exponent(running) > most, running, scaled.to(tl.int32).to(tl.float64))
-        if specials != 0:
-            special = tl.zeros((ROWS, COLUMNS), tl.float32)
-            for term in range(block):
-                special += tl.load(a + at_a + term * ROWS + i) * tl.load(b + at_b + term * COLUMNS + j)
-            total += tl.where(tl.abs(special) <= block, 0, special).to(tl.float64)
         lift = kept_bits + 2 - top  # the significands were halved, so a product that is not lifted at all cuts to 0
-        for _group in range(groups):
+        for _group in range(GROUPS):
             whole = tl.zeros((ROWS, COLUMNS), tl.int32)
             for k in tl.static_range(GROUP):
                 product = tl.load(a + at_a + k * ROWS + i) * tl.load(b + at_b + k * COLUMNS + j)
@@ -101,10 +101,11 @@ def block_sums(a: Tensor, b: Tensor, c: Tensor, core: TensorCore) -> Tensor:
     out[:, :m, :n] = c
     group = min(core.block, INT32_TERMS)
     _kernel[(batch * x.shape[1] * y.shape[1],)](
-        *(x, ex, ex, y, ey, ey, out, x.shape[1], y.shape[1], x.shape[2] // core.block, core.block // group),
+        *(x, ex, ex, y, ey, ey, out, x.shape[1], y.shape[1], x.shape[2] // core.block),
         *(core.kept_bits, max(core.floor, -300), core.sum_bits, fmt.min_exponent, fmt.max_exponent),
         int(core.sum_rounding == "toward_zero"),
         int(not (x.isfinite().all() & y.isfinite().all())),
+        GROUPS=core.block // group,
         GROUP=group,
         ROWS=rows,
         COLUMNS=columns,

@@ -13,7 +13,7 @@ class Schedule:
 
     def __init__(self, usual: dict[str, float], console: Console) -> None:
         self._waiting, self._console, self._count = dict(usual), console, len(usual)
-        self._spent = self._expected = 10.0  # a prior, so that the first short notebook does not swing the estimate
+        self._spent = self._expected = 60.0  # a prior, so that the first short notebook does not swing the estimate
 
     def seconds_left(self, elapsed: float = 0, running: float = 0) -> float:
         pace = self._spent / self._expected

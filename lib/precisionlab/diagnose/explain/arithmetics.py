@@ -64,7 +64,8 @@ class Arithmetic:
     def emulate(self, x: Operand, y: Operand, **kernel: Any) -> Tensor:
         """What a tensor core's accumulator would hold, before any scale."""
         formats: dict[str, Any] = {"accumulator": self.accumulator, "slice_sum": self.accumulator}
-        return emulate_matmul(x.values, y.values, inputs=self.inputs, **formats, **kernel).double()
+        # These products are tiny, and on a GPU each generation's kernel would take seconds to compile.
+        return emulate_matmul(x.values.cpu(), y.values.cpu(), inputs=self.inputs, **formats, **kernel).to(x.values)
 
     def _operand(self, given: Tensor, side: int) -> Operand:
         x, fmt = given.double(), FORMATS[self.inputs[side]]
