@@ -1,5 +1,6 @@
 import zipfile
 
+import environment
 import project
 import pytest
 import wheels
@@ -24,3 +25,9 @@ def test_only_what_the_host_lacks_is_collected(tmp_path):
             wheel.writestr(f"{name}-2.0.dist-info/METADATA", "".join(f"Requires-Dist: {line}\n" for line in needs))
     chosen = wheels.lacking(list(tmp_path.iterdir()), {"top"}, {"old-one": (1, 9), "same": (2, 0)})
     assert [path.name.split("-")[0] for path in chosen] == ["leaf", "old_one", "top"]
+
+
+def test_bindings_are_added_only_to_a_cuda_torch_that_lacks_them():
+    assert environment.bindings_for({"nvidia-cuda-nvrtc-cu12": (12, 6, 77)}) == ["cuda-bindings==12.*"]
+    assert environment.bindings_for({"nvidia-cuda-nvrtc": (13, 0), "cuda-bindings": (13, 0)}) == []
+    assert environment.bindings_for({"torch": (2, 7)}) == []

@@ -44,7 +44,12 @@ def create() -> None:
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", VENV], check=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(VENV)}))
     # lib/ goes on the path as it is, because installing it would need a build backend from the network.
-    lines = [str(ROOT / "lib"), *(f"import site; site.addsitedir({folder!r})" for folder in host_packages())]
+    reused = host_packages()
+    lines = [str(ROOT / "lib"), *(f"import site; site.addsitedir({folder!r})" for folder in reused)]
+    # A reused nbconvert or JupyterLab looks for its templates and pages in the running environment.
+    for data in ("share/jupyter/nbconvert", "share/jupyter/lab", "share/jupyter/labextensions") if reused else ():
+        if Path(sys.prefix, data).is_dir():
+            shutil.copytree(Path(sys.prefix, data), VENV / data, ignore_dangling_symlinks=True)
     (packages / "precisionlab.pth").write_text("\n".join(lines) + "\n")
     (VENV / "bin" / "precisionlab").write_text(_LAUNCHER)
     (VENV / "bin" / "precisionlab").chmod(0o755)
@@ -72,10 +77,20 @@ def install(arguments: list[str], advice: str, wheels: Path | None = None) -> No
         sys.exit(f"Error: pip could not install the packages. {advice}")
 
 
-def unmet(needed: list[str]) -> list[str]:
+def installed() -> dict[str, tuple[int, ...]]:
     listed = json.loads(subprocess.run([PYTHON, "-P", "-c", _LIST_INSTALLED], capture_output=True, check=True).stdout)
-    installed = {name_of(name): release(version) for name, version in listed.items()}
-    return [line for line in needed if installed.get(name_of(line), (-1,)) < max(least_release(line), (0,))]
+    return {name_of(name): release(version) for name, version in listed.items()}
+
+
+def unmet(needed: list[str]) -> list[str]:
+    has = installed()
+    return [line for line in needed if has.get(name_of(line), (-1,)) < max(least_release(line), (0,))]
+
+
+def bindings_for(has: dict[str, tuple[int, ...]]) -> list[str]:
+    """Before 2.10, torch brings NVRTC without its Python bindings, and they have to be of the same major version."""
+    majors = [version[0] for name, version in has.items() if name.startswith("nvidia-cuda-nvrtc")]
+    return [f"cuda-bindings=={max(majors)}.*"] if majors and max(majors) >= 12 and "cuda-bindings" not in has else []
 
 
 def install_offline(needed: list[str], wheels: Path) -> None:
@@ -108,6 +123,8 @@ def prepare(extras: list[str], wheels: Path | None, torch_index: str) -> None:
         if torch_index:
             install(["torch", "--index-url", torch_index], "Check TORCH_INDEX.")
         install(needed, "On a host with no network, use `make wheels` as docs/running.md describes.")
+        if bindings := bindings_for(installed()):
+            install(bindings, "Check the network.")
     _STAMP.write_text(json.dumps(stamp | {"installed": sorted({*stamp["installed"], *needed})}))
 
 
