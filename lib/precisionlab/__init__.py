@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from precisionlab.bench.timing import measure, race
     from precisionlab.diagnose.explain.verdict import explain
+    from precisionlab.kernels.accurate.matmul import accurate_matmul
     from precisionlab.kernels.emulate import emulate_matmul
     from precisionlab.modes import precision
     from precisionlab.numerics.formats import Format, get_format
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Format",
     "accumulate",
+    "accurate_matmul",
     "emulate_matmul",
     "explain",
     "get_format",
@@ -35,6 +37,7 @@ _HOMES = {
     "race": "bench.timing",
     "precision": "modes",
     "explain": "diagnose.explain.verdict",
+    "accurate_matmul": "kernels.accurate.matmul",
     "emulate_matmul": "kernels.emulate",
 }
 

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import re
+import textwrap
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,6 +30,14 @@ HOLDS, FAILS, DIFFERS, NOT_RUN = claims.HOLDS, claims.FAILS, claims.DIFFERS, cla
 def say(markdown: str) -> None:
     """Show Markdown whose numbers or words come from this run."""
     display(Markdown(markdown))
+
+
+def listing(path: Path, first: str, last: str) -> None:
+    """Show a source file from the text `first` to the next `last`, so that a notebook never holds a stale copy."""
+    source = path.read_text()
+    start = source.index(first)
+    code = textwrap.dedent(source[start : source.index(last, start) + len(last)])
+    say(f"```{'python' if path.suffix == '.py' else 'cpp'}\n{code}\n```")
 
 
 def headline(

@@ -49,6 +49,13 @@ def tf32_allowed(op: str) -> bool:
     return bool((torch.backends.cuda.matmul if op == "matmul" else torch.backends.cudnn).allow_tf32)
 
 
+def float32_narrowed() -> bool:
+    """Whether a switch lets a float32 matmul use TF32 or bf16, on a GPU or a CPU."""
+    if _HAS_TREE:
+        return any(_get(node) not in ("none", "ieee") for node in _MATMUL)
+    return tf32_allowed("matmul") or torch.get_float32_matmul_precision() != "highest"
+
+
 def _get(node: _Node) -> str:
     return torch._C._get_fp32_precision_getter(*node)
 

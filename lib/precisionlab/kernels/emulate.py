@@ -1,9 +1,6 @@
 """`emulate_matmul`: the bits that a tensor core would return, on any machine."""
 
-import importlib.util
 import math
-import os
-import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +14,8 @@ from precisionlab.numerics.formats import Format, get_format
 from precisionlab.numerics.rounding import round_to
 from precisionlab.numerics.shapes import as_matrices, real_tensor
 from precisionlab.numerics.tensor_core import TensorCore, reference_dot, tensor_core
+
+from .triton_support import interpreting, triton_missing
 
 _Sums = Callable[[Tensor, Tensor, Tensor], Tensor]  # c + a @ b on batches of matrices
 _INPUT_ROUNDINGS = ("nearest_even", "nearest_away", "toward_zero")
@@ -85,9 +84,9 @@ def emulate_matmul(
 
 def _backend(name: str, device: torch.device) -> Callable[..., Tensor]:
     if name == "auto":
-        name = "triton" if device.type == "cuda" and _triton_works(device) else "torch"
+        name = "torch" if triton_missing(device) else "triton"
     if name == "triton":
-        if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        if device.type != "cuda" and not interpreting():
             raise ValueError("The triton backend needs tensors on a GPU.")
         from . import block_sums_triton
 
@@ -95,12 +94,6 @@ def _backend(name: str, device: torch.device) -> Callable[..., Tensor]:
     if name not in ("torch", "reference"):
         raise ValueError(f"backend must be auto, reference, torch or triton, not {name!r}")
     return block_sums if name == "torch" else _one_by_one
-
-
-def _triton_works(device: torch.device) -> bool:
-    """Triton builds its launcher with a C compiler, and its recent versions have dropped the older cards."""
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(importlib.util.find_spec("triton") and compiler) and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _one_by_one(a: Tensor, b: Tensor, c: Tensor, core: TensorCore) -> Tensor:

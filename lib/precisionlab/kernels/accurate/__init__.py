@@ -1,0 +1,5 @@
+"""`accurate_matmul` and its kernels, in the order that they run: parts, product, repair."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent

@@ -1,0 +1,148 @@
+"""`accurate_matmul`: float32 in, float32 accuracy out, on tensor cores where that is faster."""
+
+import math
+import os
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precisionlab.kernels import nvrtc
+from precisionlab.kernels.triton_support import interpreting, triton_missing
+from precisionlab.numerics.shapes import as_matrices
+from precisionlab.switches import float32_narrowed, switched
+
+LEAST_K = 256  # with fewer terms, float32's own rounding errors add up to less than the split's
+_LEAST_SAVING = 200e-6  # seconds; eight launches have to pay for themselves on a slow host too
+
+
+def accurate_matmul(a: Tensor, b: Tensor, *, path: str = "auto") -> Tensor:
+    """`torch.matmul` for float32 tensors, with float32's accuracy whatever the TF32 switches and autocast say.
+
+    Every element is within γ·(|a| @ |b|) + K·2⁻¹⁴⁹ of the exact one, where γ = Ku / (1 − Ku) and u = 2⁻²⁴. Infinities,
+    NaN and overflow come out as in plain float32. Gradients are computed in the same way.
+
+    `path` "auto" splits the operands into fp16 parts on a Hopper GPU, at sizes where that wins, and is "plain" float32
+    otherwise. The parts take as much memory as the operands. "split" insists on them, on any card from Ampere on;
+    under 256 terms its bound is that of 256.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(accurate_matmul)(a, b, path=path)  # type: ignore[no-any-return]
+    if path not in ("auto", "split", "plain"):
+        raise ValueError(f"path must be auto, split or plain, not {path!r}")
+    for name, x in (("a", a), ("b", b)):
+        if not isinstance(x, Tensor) or x.dtype != torch.float32 or x.layout != torch.strided:
+            found = f"a {x.dtype} tensor with layout {x.layout}" if isinstance(x, Tensor) else type(x).__name__
+            raise TypeError(f"{name} must be a dense float32 tensor, not {found}")
+    if a.device != b.device:
+        raise ValueError(f"a is on {a.device} and b is on {b.device}. Put them on one device.")
+    x, y, shape = as_matrices(a, b)
+    if path == "split" and (reason := split_missing(a.device)):
+        raise ValueError(f"The split path {reason}.")
+    if b.ndim <= 2:  # one matrix, and so one gradient, serves the whole batch
+        x, y = x[0], y[0]
+    result: Tensor = _Matmul.apply(x, y, path)
+    return result if result.shape == shape else result.view(shape)
+
+
+def split_missing(device: torch.device) -> str | None:
+    """Why the split path cannot run on `device`, or None if it can."""
+    return None if device.type == "cpu" and interpreting() else triton_missing(device)
+
+
+def chosen_path(batch: int, m: int, n: int, k: int, device: torch.device) -> str:
+    """What "auto" does, from a model of both paths' times that is fitted to Hopper."""
+    if k < LEAST_K or triton_missing(device) or torch.cuda.get_device_capability(device) != nvrtc.HOPPER:
+        return "plain"
+    rows, columns = -(-m // 256) * 2, -(-n // 128)  # tiles; they are taken in pairs
+    waves = -(-batch * rows * columns // torch.cuda.get_device_properties(device).multi_processor_count)
+    split = waves * (k * 20e-9 + 5e-6) + batch * (rows + columns) * 128 * k * 12 / 2e12
+    return "split" if 2 * batch * m * n * k / 52e12 > max(1.2 * split, _LEAST_SAVING) else "plain"
+
+
+@dataclass(frozen=True)
+class SplitProduct:
+    result: Tensor
+    redone: Tensor  # for each 128 × 128 tile, whether it was redone in plain float32
+
+
+def split_product(a: Tensor, b: Tensor, *, kernel: str = "auto") -> SplitProduct:
+    """The split path on non-empty operands with equal batch dimensions. `kernel` is "hopper", "triton" or "auto"."""
+    from . import parts, product, repair
+
+    if kernel == "auto":
+        hopper = a.is_cuda and torch.cuda.get_device_capability(a.device) == nvrtc.HOPPER and not nvrtc.missing()
+        kernel = "hopper" if hopper else "triton"
+    multiply = {"hopper": product.on_hopper, "triton": product.with_triton}[kernel]
+    result = a.new_empty(*a.shape[:-1], b.shape[-1])
+    x, y, c = (side.reshape(-1, *side.shape[-2:]) for side in (a.resolve_neg(), b.resolve_neg().mT, result))
+    with torch.cuda.device(a.device if a.is_cuda else -1):
+        x_parts, y_parts = parts.split(x, y)
+        multiply(x_parts, y_parts, c)
+        return SplitProduct(result, repair.repair(x, y, x_parts, y_parts, c))
+
+
+class _Matmul(torch.autograd.Function):
+    """Matrices with equal batch dimensions. Plain products need this too, since switches also reach a backward pass."""
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, path: str) -> Tensor:
+        if a.numel() and b.numel():
+            if path == "split":
+                return split_product(a, b).result
+            batch, (m, k), n = math.prod(a.shape[:-2]), a.shape[-2:], b.shape[-1]
+            if path == "auto" and chosen_path(batch, m, n, k, a.device) == "split":
+                with suppress(torch.OutOfMemoryError):
+                    return split_product(a, b).result
+        if a.is_meta or not _overridden(a.device):
+            return _in_float32(a, b)
+        return (a.double() @ b.double()).float()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
+        a, b, ctx.path = inputs
+        # As in torch.matmul, an operand that no gradient needs may be freed or overwritten.
+        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+        ctx.save_for_forward(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        a, b = ctx.saved_tensors
+        for_a = None if b is None else _Matmul.apply(gradient, b.mT, ctx.path)
+        return for_a, None if a is None else _Matmul.apply(a.mT, gradient, ctx.path), None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        a, b = ctx.saved_tensors
+        return _Matmul.apply(tangents[0], b, ctx.path) + _Matmul.apply(a, tangents[1], ctx.path)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], a: Tensor, b: Tensor, path: str) -> tuple[Tensor, int]:
+        x, y = (side if dim is None else side.movedim(dim, 0) for side, dim in zip((a, b), in_dims, strict=False))
+        return accurate_matmul(x, y, path=path), 0
+
+
+def _in_float32(a: Tensor, b: Tensor) -> Tensor:
+    kind = a.device.type
+    casting = not a.is_meta and torch.is_autocast_enabled(kind)
+    with (
+        switched(tf32=False) if float32_narrowed() else nullcontext(),
+        torch.autocast(kind, enabled=False) if casting else nullcontext(),
+    ):
+        return a @ b
+
+
+def _overridden(device: torch.device) -> bool:
+    """Whether something beneath the switches, such as NVIDIA_TF32_OVERRIDE, narrows float32. Only float64 escapes."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # a probe would have to wait for the GPU
+        return os.environ.get("NVIDIA_TF32_OVERRIDE", "0") != "0"
+    return _probe_loses_digits(device)
+
+
+@cache
+def _probe_loses_digits(device: torch.device) -> bool:
+    fine = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device=device)
+    return not torch.equal(_in_float32(fine, torch.eye(256, dtype=torch.float32, device=device)), fine)
