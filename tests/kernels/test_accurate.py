@@ -12,10 +12,15 @@ from hypothesis import strategies as st
 import precisionlab as pl
 from precisionlab.kernels import nvrtc
 from precisionlab.kernels.accurate import matmul
-from precisionlab.kernels.accurate.matmul import chosen_path, split_missing, split_product
+from precisionlab.kernels.accurate.choice import chosen_path
+from precisionlab.kernels.accurate.matmul import split_missing
 from precisionlab.numerics.errors import relative_error
 
 U = 2.0**-24
+
+
+def split_product(a, b, **options):
+    return pytest.importorskip("precisionlab.kernels.accurate.split_path").split_product(a, b, **options)
 
 
 @pytest.fixture
@@ -89,6 +94,16 @@ def test_a_sum_that_cancels_is_not_mistaken_for_a_small_one(splits):
     assert not found.result.any()
 
 
+@pytest.mark.parametrize("power", [0, 8, 19, 20, 32])
+def test_digits_that_are_lost_stay_within_the_bound_or_force_a_repair(power, splits):
+    """Row 1, which the balance does not sample, has 255 numbers that vanish, and one whose partner shrinks."""
+    a, b = torch.ones(144, 256, device=splits), torch.full((256, 48), 1.999, device=splits)
+    a[1, 1:], b[0, 1:] = 0.999 * 2.0**-50, 2.0**-power
+    found = split_product(a, b)
+    assert bool(found.redone.any()) == (power > 19)
+    assert_within(found.result, a, b, 256 if power > 19 else 128 + 256 / 48)
+
+
 def test_only_the_doubtful_tile_is_redone(splits):
     a, b = normal(272, 256, device=splits), normal(256, 144, device=splits)
     a[131, 7], b[7, 140] = 1e30, 0
@@ -141,7 +156,7 @@ def test_strides_change_nothing(splits):
     wanted = pl.accurate_matmul(a, b, path="split")
     spaced, offset = a.repeat_interleave(3, 1)[:, 1::3], torch.cat([b[:1, 0], b.flatten()])[1:].view_as(b)
     negated = torch.complex(a, -a).conj().imag
-    for x, y in [(a.T.contiguous().T, b.T.contiguous().T), (spaced, offset), (negated, b)]:
+    for x, y in [(a, b), (a, offset), (a.T.contiguous().T, b.T.contiguous().T), (spaced, offset), (negated, b)]:
         assert torch.equal(pl.accurate_matmul(x, y, path="split"), wanted)
     repeated = a[:1].expand_as(a)
     assert torch.equal(*(pl.accurate_matmul(x, b, path="split") for x in (repeated, repeated.contiguous())))
@@ -188,6 +203,13 @@ def test_second_derivatives_and_function_transforms(path, device):
     torch.testing.assert_close(
         results(lambda x, y: pl.accurate_matmul(x, y, path=path)), results(torch.matmul), rtol=1e-4, atol=1e-4
     )
+
+
+def test_forward_mode_derivatives(path, device):
+    a, b, forward_ad = normal(3, 5, device=device), normal(5, 3, device=device), torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        result = pl.accurate_matmul(forward_ad.make_dual(a, 2 * a), b, path=path)
+        torch.testing.assert_close(forward_ad.unpack_dual(result).tangent, 2 * a @ b)
 
 
 def test_result_may_be_changed_in_place(path, device):
@@ -240,8 +262,8 @@ def hopper():
 def test_hopper_kernel_gives_the_bits_of_the_triton_one(shape, hopper):
     batch, m, n, k = shape
     a, b = normal(batch, m, k, device=hopper), normal(batch, k, n, device=hopper)
-    result = split_product(a, b, kernel="hopper").result
-    assert torch.equal(result, split_product(a, b, kernel="triton").result)
+    result = split_product(a, b).result
+    assert torch.equal(result, split_product(a, b, only_triton=True).result)
     assert_within(result, a, b, 64 + k / 48)
 
 
@@ -251,7 +273,7 @@ def test_auto_splits_large_products_only_and_survives_a_full_memory(hopper, monk
         assert chosen_path(*shape, hopper) == "plain"
     a = normal(2048, 2048, device=hopper)
     assert torch.equal(pl.accurate_matmul(a, a), split_product(a, a).result)
-    monkeypatch.setattr(matmul, "split_product", lambda a, b: a.new_empty(2**40))
+    monkeypatch.setattr(matmul, "_split", lambda a, b: a.new_empty(2**40))
     assert torch.equal(pl.accurate_matmul(a, a), a @ a)
 
 

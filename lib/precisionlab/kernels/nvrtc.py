@@ -65,13 +65,13 @@ class Program:
         first = arguments[0]
         if not (isinstance(first, Tensor) and first.is_cuda):
             raise ValueError(f"The kernel {kernel} needs tensors on a GPU.")
-        values = tuple(x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in arguments)
-        types = tuple(ctypes.c_int if isinstance(x, int) else ctypes.c_void_p for x in arguments)
-        with torch.cuda.device(first.device):
+        values = tuple([x if isinstance(x, int) else 0 if x is None else x.data_ptr() for x in arguments])
+        types = tuple([ctypes.c_int if isinstance(x, int) else ctypes.c_void_p for x in arguments])
+        with torch.cuda.device(index := first.get_device()):
             if not int(_checked(driver.cuCtxGetCurrent())):  # a thread on which torch has not yet used the GPU
                 torch.cuda.synchronize()
-            function = _function(self, kernel, first.device, shared)
-            stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+            function = _function(self, kernel, index, shared)
+            stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(index))
             _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, (values, types), 0))
 
 
@@ -97,7 +97,7 @@ def _compiled(program: Program, capability: tuple[int, int]) -> bytes:
 
 
 @cache
-def _function(program: Program, kernel: str, device: torch.device, shared: int) -> Any:
+def _function(program: Program, kernel: str, device: int, shared: int) -> Any:
     from cuda.bindings import driver
 
     module = _checked(driver.cuModuleLoadData(program.cubin(torch.cuda.get_device_capability(device))))

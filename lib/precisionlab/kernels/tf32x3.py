@@ -18,7 +18,7 @@ def _kernel(a, b, c, size, TILE: tl.constexpr, DEPTH: tl.constexpr):
     tl.store(c + rows * size + columns, total)
 
 
-def tf32x3_matmul(a: Tensor, b: Tensor, *, depth: int = 32, stages: int = 3) -> Tensor:
+def tf32x3_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Square float32 matrices, of a size that is a multiple of 128 up to 32768. It is fastest with b transposed."""
     size = len(a)
     if size % 128 or size > 32768 or not a.shape == b.shape == (size, size):
@@ -26,7 +26,5 @@ def tf32x3_matmul(a: Tensor, b: Tensor, *, depth: int = 32, stages: int = 3) -> 
             f"tf32x3_matmul takes square matrices whose size is a multiple of 128, not {a.shape}, {b.shape}"
         )
     c = a.new_empty(size, size)
-    _kernel[((size // 128) ** 2,)](
-        a.contiguous(), b.T.contiguous(), c, size, 128, depth, num_warps=8, num_stages=stages
-    )
+    _kernel[((size // 128) ** 2,)](a.contiguous(), b.T.contiguous(), c, size, 128, 32, num_warps=8, num_stages=3)
     return c

@@ -2,21 +2,19 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from precisionlab.kernels import nvrtc
 from precisionlab.kernels.triton_support import interpreting, triton_missing
 from precisionlab.numerics.shapes import as_matrices
 from precisionlab.switches import float32_narrowed, switched
 
-LEAST_K = 256  # with fewer terms, float32's own rounding errors add up to less than the split's
-_LEAST_SAVING = 200e-6  # seconds; eight launches have to pay for themselves on a slow host too
+from .choice import chosen_path
 
 
 def accurate_matmul(a: Tensor, b: Tensor, *, path: str = "auto") -> Tensor:
@@ -39,13 +37,15 @@ def accurate_matmul(a: Tensor, b: Tensor, *, path: str = "auto") -> Tensor:
             raise TypeError(f"{name} must be a dense float32 tensor, not {found}")
     if a.device != b.device:
         raise ValueError(f"a is on {a.device} and b is on {b.device}. Put them on one device.")
-    x, y, shape = as_matrices(a, b)
     if path == "split" and (reason := split_missing(a.device)):
         raise ValueError(f"The split path {reason}.")
+    multiply: Callable[[Tensor, Tensor, str], Tensor] = _Matmul.apply if _traced(a, b) else _Matmul.forward
+    if a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]:
+        return multiply(a, b, path)
+    x, y, shape = as_matrices(a, b)
     if b.ndim <= 2:  # one matrix, and so one gradient, serves the whole batch
         x, y = x[0], y[0]
-    result: Tensor = _Matmul.apply(x, y, path)
-    return result if result.shape == shape else result.view(shape)
+    return multiply(x, y, path).view(shape)
 
 
 def split_missing(device: torch.device) -> str | None:
@@ -53,36 +53,16 @@ def split_missing(device: torch.device) -> str | None:
     return None if device.type == "cpu" and interpreting() else triton_missing(device)
 
 
-def chosen_path(batch: int, m: int, n: int, k: int, device: torch.device) -> str:
-    """What "auto" does, from a model of both paths' times that is fitted to Hopper."""
-    if k < LEAST_K or triton_missing(device) or torch.cuda.get_device_capability(device) != nvrtc.HOPPER:
-        return "plain"
-    rows, columns = -(-m // 256) * 2, -(-n // 128)  # tiles; they are taken in pairs
-    waves = -(-batch * rows * columns // torch.cuda.get_device_properties(device).multi_processor_count)
-    split = waves * (k * 20e-9 + 5e-6) + batch * (rows + columns) * 128 * k * 12 / 2e12
-    return "split" if 2 * batch * m * n * k / 52e12 > max(1.2 * split, _LEAST_SAVING) else "plain"
+def _traced(a: Tensor, b: Tensor) -> bool:
+    """Whether autograd or torch.func has to see the product. Showing it to them takes as long as two launches."""
+    backward = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    return backward or torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-@dataclass(frozen=True)
-class SplitProduct:
-    result: Tensor
-    redone: Tensor  # for each 128 × 128 tile, whether it was redone in plain float32
+def _split(a: Tensor, b: Tensor) -> Tensor:
+    from .split_path import split_product
 
-
-def split_product(a: Tensor, b: Tensor, *, kernel: str = "auto") -> SplitProduct:
-    """The split path on non-empty operands with equal batch dimensions. `kernel` is "hopper", "triton" or "auto"."""
-    from . import parts, product, repair
-
-    if kernel == "auto":
-        hopper = a.is_cuda and torch.cuda.get_device_capability(a.device) == nvrtc.HOPPER and not nvrtc.missing()
-        kernel = "hopper" if hopper else "triton"
-    multiply = {"hopper": product.on_hopper, "triton": product.with_triton}[kernel]
-    result = a.new_empty(*a.shape[:-1], b.shape[-1])
-    x, y, c = (side.reshape(-1, *side.shape[-2:]) for side in (a.resolve_neg(), b.resolve_neg().mT, result))
-    with torch.cuda.device(a.device if a.is_cuda else -1):
-        x_parts, y_parts = parts.split(x, y)
-        multiply(x_parts, y_parts, c)
-        return SplitProduct(result, repair.repair(x, y, x_parts, y_parts, c))
+    return split_product(a, b).result
 
 
 class _Matmul(torch.autograd.Function):
@@ -91,12 +71,12 @@ class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(a: Tensor, b: Tensor, path: str) -> Tensor:
         if a.numel() and b.numel():
+            *batch, m, k = a.shape
             if path == "split":
-                return split_product(a, b).result
-            batch, (m, k), n = math.prod(a.shape[:-2]), a.shape[-2:], b.shape[-1]
-            if path == "auto" and chosen_path(batch, m, n, k, a.device) == "split":
+                return _split(a, b)
+            if path == "auto" and chosen_path(math.prod(batch), m, b.shape[-1], k, a.device) == "split":
                 with suppress(torch.OutOfMemoryError):
-                    return split_product(a, b).result
+                    return _split(a, b)
         if a.is_meta or not _overridden(a.device):
             return _in_float32(a, b)
         return (a.double() @ b.double()).float()

@@ -5,12 +5,14 @@ that brings them to a like size. Then each row of A and column of B is scaled so
 2¹⁵. B is handled as its transpose, so "row" serves for both.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from precisionlab.kernels.triton_support import launch
 
 TILE = tl.constexpr(128)  # rows that are stored together
 DEPTH = tl.constexpr(64)  # terms that are stored together, and that a tensor core adds before their sum is promoted
@@ -20,15 +22,20 @@ OFFSET = tl.constexpr(512)  # keeps a row's stored exponent positive, so that it
 _SMALL = tl.constexpr(2.0**-13)  # a scaled number below this loses digits
 _NOT_FINITE = tl.constexpr(4096)  # the exponent of a row with an infinity or NaN: any product with it may overflow
 _SAMPLE = tl.constexpr(32)
-_ROWS = tl.constexpr(64)
-_STEPS = 4  # blocks of DEPTH in which one program looks for the largest number
+_STRIP = tl.constexpr(64)  # rows that one program takes
+_STEPS = tl.constexpr(4)  # blocks of DEPTH in which one program looks for the largest number
 
 
-@dataclass(frozen=True)
-class Parts:
-    values: Tensor  # fp16, (batch, row tiles, blocks of K, high and low, TILE, DEPTH), padded with zeros; see `places`
-    exponents: Tensor  # (batch, padded rows): the power of two that undoes a row's scaling, plus OFFSET
-    small: Tensor  # (batch, padded rows): how many of a row's numbers lost digits
+class Parts(NamedTuple):
+    """Both operands in tiles of rows, padded with zeros: all of A's tiles, and then all of B's."""
+
+    values: Tensor  # fp16, (tiles, blocks of K, high and low, TILE, DEPTH); see `places`
+    exponents: Tensor  # for each row, the power of two that undoes its scaling, plus OFFSET
+    small: Tensor  # for each row, how many of its numbers lost digits
+
+
+def tiles(rows: int) -> int:
+    return -(-rows // int(TILE.value))
 
 
 @triton.jit
@@ -72,56 +79,75 @@ def _balance(a, b, shifts, m, n, k, blocks, a_batch, a_row, a_k, b_batch, b_row,
     tl.store(shifts + program * DEPTH + tl.arange(0, DEPTH), tl.where(seen, shift, usual))
 
 
-@triton.jit(do_not_specialize=["sign", "strips", "blocks"])
-def _find_exponents(x, shifts, exponents, sign, strips, blocks, m, k, x_batch, x_row, x_k, STEPS: tl.constexpr):
-    chunks = tl.cdiv(blocks, STEPS)
-    strip, first = tl.program_id(0) // chunks, tl.program_id(0) % chunks * STEPS
-    batch, rows = (strip // strips).to(tl.int64), strip % strips * _ROWS + tl.arange(0, _ROWS)
-    largest = tl.zeros((_ROWS, DEPTH), tl.int32)
-    for step in tl.static_range(STEPS):
+@triton.jit
+def _strip(x, shifts, strip, blocks, m, x_batch):
+    """An operand's matrix, the shifts for it, and the rows of one strip."""
+    strips = tl.cdiv(m, TILE) * (TILE // _STRIP)
+    batch = (strip // strips).to(tl.int64)
+    return x + batch * x_batch, shifts + batch * blocks * DEPTH, strip % strips * _STRIP + tl.arange(0, _STRIP)
+
+
+@triton.jit
+def _find_in(x, shifts, exponents, sign, strip, first, blocks, m, k, x_batch, x_row, x_k):
+    x, shifts, rows = _strip(x, shifts, strip, blocks, m, x_batch)
+    largest = tl.zeros((_STRIP, DEPTH), tl.int32)
+    for step in tl.static_range(_STEPS):
         ks = (first + step) * DEPTH + tl.arange(0, DEPTH)
-        values = load(x + batch * x_batch, rows, ks, m, k, x_row, x_k)
-        shift = sign * tl.load(shifts + batch * blocks * DEPTH + ks, ks < k, other=0)
+        values, shift = load(x, rows, ks, m, k, x_row, x_k), tl.load(shifts + ks, ks < k, other=0) * sign
         field = _exponent_field(values)
         exponent = tl.where(field == 255, _NOT_FINITE, tl.maximum(field, 1) + (shift + OFFSET - 127 - 14)[None, :])
         largest = tl.maximum(largest, tl.where(values != 0, exponent, 0))
-    tl.atomic_max(exponents + batch * strips * _ROWS + rows, tl.max(largest, 1), sem="relaxed")
+    tl.atomic_max(exponents + tl.arange(0, _STRIP), tl.max(largest, 1), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["sign", "strips", "blocks"])
-def _split(x, shifts, exponents, small, parts, sign, strips, blocks, m, k, x_batch, x_row, x_k):
-    program = tl.num_programs(0) - 1 - tl.program_id(0)  # backwards, to start with what is still in the cache
-    strip, block = program // blocks, program % blocks
-    batch, rows = (strip // strips).to(tl.int64), strip % strips * _ROWS + tl.arange(0, _ROWS)
-    ks, notes = block * DEPTH + tl.arange(0, DEPTH), batch * strips * _ROWS + rows
-    values = load(x + batch * x_batch, rows, ks, m, k, x_row, x_k)
-    shift = sign * tl.load(shifts + batch * blocks * DEPTH + ks)
-    fitted = scaled(values, shift[None, :] - (tl.load(exponents + notes) - OFFSET)[:, None])
+@triton.jit(do_not_specialize=["a_strips", "blocks"])
+def _find_exponents(a, b, shifts, exponents, a_strips, m, n, k, blocks, a_batch, a_row, a_k, b_batch, b_row, b_k):
+    chunks = tl.cdiv(blocks, _STEPS)
+    strip, first = tl.program_id(0) // chunks, tl.program_id(0) % chunks * _STEPS
+    exponents += strip.to(tl.int64) * _STRIP
+    if strip < a_strips:
+        _find_in(a, shifts, exponents, 1, strip, first, blocks, m, k, a_batch, a_row, a_k)
+    else:
+        _find_in(b, shifts, exponents, -1, strip - a_strips, first, blocks, n, k, b_batch, b_row, b_k)
+
+
+@triton.jit
+def _split_in(x, shifts, parts, exponents, small, sign, strip, block, blocks, m, k, x_batch, x_row, x_k):
+    x, shifts, rows = _strip(x, shifts, strip, blocks, m, x_batch)
+    ks = block * DEPTH + tl.arange(0, DEPTH)
+    values, shift = load(x, rows, ks, m, k, x_row, x_k), tl.load(shifts + ks) * sign
+    fitted = scaled(values, shift[None, :] - (tl.load(exponents + tl.arange(0, _STRIP)) - OFFSET)[:, None])
     high = fitted.to(tl.float16)
     low = ((fitted - high.to(tl.float32)) * LOW_SCALE).to(tl.float16)
-    parts += ((strip // (TILE // _ROWS)).to(tl.int64) * blocks + block) * (2 * TILE * DEPTH)
     tl.store(parts + places(rows % TILE), high)
     tl.store(parts + TILE * DEPTH + places(rows % TILE), low)
     count = tl.sum(((values != 0) & (tl.abs(fitted) < _SMALL)).to(tl.int32), 1)
-    tl.atomic_add(small + notes, count, count > 0, sem="relaxed")
+    tl.atomic_add(small + tl.arange(0, _STRIP), count, count > 0, sem="relaxed")
 
 
-def split(a: Tensor, b: Tensor) -> tuple[Parts, Parts]:
+@triton.jit(do_not_specialize=["a_strips", "blocks"])
+def _split(a, b, shifts, parts, exponents, small, a_strips, m, n, k, blocks, a_batch, a_row, a_k, b_batch, b_row, b_k):
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # backwards, to start with what is still in the cache
+    strip, block = program // blocks, program % blocks
+    top = strip.to(tl.int64) * _STRIP
+    parts, exponents, small = parts + (top // TILE * blocks + block) * (2 * TILE * DEPTH), exponents + top, small + top
+    if strip < a_strips:
+        _split_in(a, shifts, parts, exponents, small, 1, strip, block, blocks, m, k, a_batch, a_row, a_k)
+    else:
+        _split_in(b, shifts, parts, exponents, small, -1, strip - a_strips, block, blocks, n, k, b_batch, b_row, b_k)
+
+
+def split(a: Tensor, b: Tensor) -> Parts:
     """The parts of a (batch, M, K) and a (batch, N, K) operand, of any strides."""
     (batch, m, k), n = a.shape, b.shape[1]
-    blocks = -(-k // DEPTH.value)
-    shifts = a.new_empty(batch, blocks * DEPTH.value, dtype=torch.int32)
-    _balance[(batch * blocks,)](a, b, shifts, m, n, k, blocks, *a.stride(), *b.stride())
-    return _parts(a, shifts, 1, blocks), _parts(b, shifts, -1, blocks)
-
-
-def _parts(x: Tensor, shifts: Tensor, sign: int, blocks: int) -> Parts:
-    batch, m, k = x.shape
-    tiles = -(-m // TILE.value)
-    strips = tiles * TILE.value // _ROWS.value
-    values = x.new_empty(batch, tiles, blocks, 2, TILE.value, DEPTH.value, dtype=torch.float16)
-    exponents, small = shifts.new_zeros(2, batch, tiles * TILE.value).unbind()
-    layout = (sign, strips, blocks, m, k, *x.stride())
-    _find_exponents[(batch * strips * -(-blocks // _STEPS),)](x, shifts, exponents, *layout, _STEPS, num_warps=8)
-    _split[(batch * strips * blocks,)](x, shifts, exponents, small, values, *layout, num_warps=8)
-    return Parts(values, exponents, small)
+    tile, depth, strips = TILE.value, DEPTH.value, TILE.value // _STRIP.value
+    count, blocks = batch * (tiles(m) + tiles(n)), -(-k // depth)
+    shifts = a.new_empty(batch * blocks * depth, dtype=torch.int32)
+    values = a.new_empty(count, blocks, 2, tile, depth, dtype=torch.float16)
+    parts = Parts(values, *shifts.new_zeros(2, count * tile).unbind())
+    layout, a_strips = (m, n, k, blocks, *a.stride(), *b.stride()), batch * tiles(m) * strips
+    launch(_balance, batch * blocks, (a, b, shifts), *layout)
+    chunks = -(-blocks // _STEPS.value)
+    launch(_find_exponents, count * strips * chunks, (a, b, shifts, parts.exponents), a_strips, *layout, num_warps=8)
+    launch(_split, count * strips * blocks, (a, b, shifts, *parts), a_strips, *layout, num_warps=8)
+    return parts

@@ -4,16 +4,7 @@
 // into a ring of stages in shared memory, and two groups of four warps multiply 64 rows each. Blocks work in pairs on
 // tiles that lie one above the other: each fetches half of B's part and delivers it to both.
 
-#ifndef PAIR
-#define PAIR 2
-#endif
-#ifndef BAND
-#define BAND 8
-#endif
-#ifndef RS
-#define RS 0
-#endif
-constexpr int TILE = 128, STAGES = 3;
+constexpr int TILE = 128, STAGES = 3, PAIR = 2, BAND = 4;
 constexpr unsigned PART = TILE * 64 * 2, STAGE = 4 * PART;  // bytes; a stage is A high, A low, B high, B low
 
 struct Tile { int batch, row, column; };
@@ -63,10 +54,6 @@ __device__ __forceinline__ void multiply(float (&d)[64], unsigned long long a, u
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0; " WGMMA "%64, %65, add, 1, 1, 0, 0; }"
                : ALL(d) : "l"(a), "l"(b), "r"(add));
 }
-__device__ __forceinline__ void multiply(float (&d)[64], unsigned (&a)[4], unsigned long long b, int add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0; " WGMMA "{%64, %65, %66, %67}, %68, add, 1, 1, 0; }"
-               : ALL(d) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));
-}
 
 __device__ void open_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ void close_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -80,8 +67,7 @@ __device__ float scaled(float x, int exponent) {
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(PAIR, 1, 1)
-product(const char* a, const char* b, const int* a_exponents, const int* b_exponents, float* c,
-        int batches, int m, int n, int blocks) {
+product(const char* parts, const int* exponents, float* c, int batches, int m, int n, int blocks) {
   extern __shared__ char memory[];
   __shared__ unsigned long long barriers[2 * STAGES];
   const unsigned stages = (__cvta_generic_to_shared(memory) + 1023) & ~1023u;
@@ -106,22 +92,17 @@ product(const char* a, const char* b, const int* a_exponents, const int* b_expon
       for (int index = first; index < count; index += step) {
         Tile tile = tile_of(index, pair_rows, columns, rank);
         // With an odd number of rows of tiles, the spare block repeats the last one and stores nothing.
-        const char* x = a + size_t(tile.batch * rows + min(tile.row, rows - 1)) * blocks * 2 * PART;
-        const char* y = b + size_t(tile.batch * columns + tile.column) * blocks * 2 * PART + rank * PART;
+        const char* x = parts + size_t(tile.batch * rows + min(tile.row, rows - 1)) * blocks * 2 * PART;
+        const char* y = parts + (size_t(batches * rows + tile.batch * columns + tile.column) * blocks * 2 + rank) * PART;
         for (int block = 0; block < blocks; block++, x += 2 * PART, y += 2 * PART, ring.advance()) {
           unsigned to = stages + ring.stage * STAGE, barrier = full + 8 * ring.stage;
           wait_for(empty + 8 * ring.stage, ring.phase ^ 1);
           asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "n"(STAGE) : "memory");
           asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                        :: "r"(to), "l"(x), "n"(2 * PART), "r"(barrier) : "memory");
-#if PAIR == 2
           asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                        "[%0], [%1], %2, [%3], %4;"
                        :: "r"(to + (2 + rank) * PART), "l"(y), "n"(PART), "r"(barrier), "h"(short(3)) : "memory");
-#else
-          asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                       :: "r"(to + 2 * PART), "l"(y), "n"(2 * PART), "r"(barrier) : "memory");
-#endif
         }
       }
     __syncwarp();
@@ -137,25 +118,6 @@ product(const char* a, const char* b, const int* a_exponents, const int* b_expon
         auto a_high = describe(at + group * PART / 2), a_low = a_high + PART / 16;
         auto b_high = describe(at + 2 * PART), b_low = b_high + PART / 16;
         wait_for(full + 8 * ring.stage, ring.phase);
-#if RS
-        unsigned held[4][4];
-        for (int i = 0; i < 4; i++) {
-          unsigned row = threadIdx.x / 32 * 16 + threadIdx.x % 16, piece = 2 * i + threadIdx.x / 16 % 2;
-          asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                       : "=r"(held[i][0]), "=r"(held[i][1]), "=r"(held[i][2]), "=r"(held[i][3])
-                       : "r"(at + row * 128 + (piece ^ row % 8) * 16) : "memory");
-        }
-        open_group();
-        for (int i = 0; i < 4; i++) multiply(part, held[i], b_high + 2 * i, i);
-        close_group();
-        finish_groups<1>();
-        if (block) release(empty + 8 * last);
-        open_group();
-        for (int i = 0; i < 4; i++) multiply(correction, held[i], b_low + 2 * i, 1);
-        close_group();
-        for (int i = 0; i < 4; i++) multiply(correction, a_low + 2 * i, b_high + 2 * i, 1);
-        close_group();
-#else
         open_group();
         for (int i = 0; i < 4; i++) multiply(part, a_high + 2 * i, b_high + 2 * i, i);
         close_group();
@@ -165,7 +127,6 @@ product(const char* a, const char* b, const int* a_exponents, const int* b_expon
         for (int i = 0; i < 4; i++) multiply(correction, a_low + 2 * i, b_high + 2 * i, 1);
         for (int i = 0; i < 4; i++) multiply(correction, a_high + 2 * i, b_low + 2 * i, 1);
         close_group();
-#endif
         finish_groups<1>();  // the corrections keep the tensor core busy while the part is promoted
         hold(part);
         for (int i = 0; i < 64; i++) total[i] += part[i];
@@ -182,12 +143,12 @@ product(const char* a, const char* b, const int* a_exponents, const int* b_expon
       for (int lower = 0; lower < 2; lower++) {
         int row = top + 8 * lower;
         if (row >= m) continue;
-        int exponent = a_exponents[tile.batch * rows * TILE + row] - 2 * OFFSET;
+        int exponent = exponents[tile.batch * rows * TILE + row] - 2 * OFFSET;
         float* to = c + (size_t(tile.batch) * m + row) * n;
 #pragma unroll
         for (int j = 0; j < 16; j++) {
           int column = left + 8 * j, i = 4 * j + 2 * lower;
-          int2 more = __ldg((const int2*)(b_exponents + tile.batch * columns * TILE + column));
+          int2 more = __ldg((const int2*)(exponents + (batches * rows + tile.batch * columns) * TILE + column));
           float2 pair = {scaled(fmaf(correction[i], 0x1p-11f, total[i]), exponent + more.x),
                          scaled(fmaf(correction[i + 1], 0x1p-11f, total[i + 1]), exponent + more.y)};
           if (n % 2 == 0) {

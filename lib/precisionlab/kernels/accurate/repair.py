@@ -8,25 +8,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .parts import OFFSET, TILE, Parts, load, scaled
+from precisionlab.kernels.triton_support import launch
+
+from .parts import OFFSET, TILE, Parts, load, scaled, tiles
 from .product import block_of, tile_of
 
-# A number that lost digits errs as if it were 2⁻¹³, and meets a partner below 2¹⁵: a term of at most 4. The bound
-# allows such terms an eighth of Σ|a||b|, and half of that is kept in hand for the estimate of the sum.
-_WEIGHT = tl.constexpr(4 * 8 * 2)
+# A number that lost digits adds an error of under 2⁻³⁴ × 1.1 times its partner, which is below 2¹⁵. Where Σ|a||b| is
+# at least this much for each such number, they add at most 18 × 2⁻²⁴ of it between them.
+_WEIGHT = tl.constexpr(2.0)
 _PLAIN_DEPTH = tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=["blocks", "most"])
+@triton.jit(do_not_specialize=["batches", "blocks", "most"])
 def _repair(
-    a, b, c, redone, a_parts, a_exponents, a_small, b_parts, b_exponents, b_small,
-    m, n, k, blocks, most, a_batch, a_row, a_k, b_batch, b_row, b_k,
+    a, b, c, redone, parts, exponents, small,
+    batches, m, n, k, blocks, most, a_batch, a_row, a_k, b_batch, b_row, b_k,
 ):  # fmt: skip
     row_tiles, column_tiles, span = tl.cdiv(m, TILE), tl.cdiv(n, TILE), tl.arange(0, TILE)
     batch, row, column = tile_of(tl.program_id(0), row_tiles, column_tiles)
-    a_tile, b_tile = batch * row_tiles + row, batch * column_tiles + column
-    left, right = tl.load(a_exponents + a_tile * TILE + span), tl.load(b_exponents + b_tile * TILE + span)
-    left_small, right_small = tl.load(a_small + a_tile * TILE + span), tl.load(b_small + b_tile * TILE + span)
+    a_tile, b_tile = batch * row_tiles + row, batches * row_tiles + batch * column_tiles + column
+    left, right = tl.load(exponents + a_tile * TILE + span), tl.load(exponents + b_tile * TILE + span)
+    left_small, right_small = tl.load(small + a_tile * TILE + span), tl.load(small + b_tile * TILE + span)
     rows, columns, batch = row * TILE + span, column * TILE + span, batch.to(tl.int64)
     c += (batch * m + row * TILE) * n + column * TILE
 
@@ -39,8 +41,8 @@ def _repair(
         if tl.max(needed - scaled(tl.abs(result), -(left[:, None] + right[None, :] - 2 * OFFSET))) > 0:
             sizes = tl.zeros((TILE, TILE), tl.float32)
             for block in range(blocks):
-                x = tl.load(block_of(a_parts, a_tile, block, blocks, span))
-                y = tl.load(block_of(b_parts, b_tile, block, blocks, span))
+                x = tl.load(block_of(parts, a_tile, block, blocks, span))
+                y = tl.load(block_of(parts, b_tile, block, blocks, span))
                 sizes = tl.dot(tl.abs(x), tl.abs(y).T, sizes)
             short = sizes < (left_small[:, None] + right_small[None, :]).to(tl.float32) * _WEIGHT
             redo = tl.max((short & (rows[:, None] < m) & (columns[None, :] < n)).to(tl.int32)) > 0
@@ -58,11 +60,11 @@ def _repair(
         )
 
 
-def repair(a: Tensor, b: Tensor, a_parts: Parts, b_parts: Parts, c: Tensor) -> Tensor:
+def repair(a: Tensor, b: Tensor, parts: Parts, c: Tensor) -> Tensor:
     """Mend `c` in place, and return which of its tiles were redone. `a` and `b` are as `split` took them."""
-    (batch, m, k), n, (_, row_tiles, blocks) = a.shape, b.shape[1], a_parts.values.shape[:3]
-    redone = c.new_empty(batch, row_tiles, b_parts.values.shape[1], dtype=torch.int8)
+    (batch, m, k), n = a.shape, b.shape[1]
+    redone = c.new_empty(batch, tiles(m), tiles(n), dtype=torch.int8)
     most = 127 - 30 - k.bit_length()  # with larger exponents, a float32 sum of K terms could overflow on its way
-    notes = [tensor for parts in (a_parts, b_parts) for tensor in (parts.values, parts.exponents, parts.small)]
-    _repair[(redone.numel(),)](a, b, c, redone, *notes, m, n, k, blocks, most, *a.stride(), *b.stride(), num_warps=8)
+    sizes = (batch, m, n, k, parts.values.shape[1], most, *a.stride(), *b.stride())
+    launch(_repair, redone.numel(), (a, b, c, redone, *parts), *sizes, num_warps=8)
     return redone

@@ -17,10 +17,7 @@ __device__ unsigned packed(float first, float second) {
   return reinterpret_cast<unsigned&>(pair);
 }
 
-#ifndef BLOCKS
-#define BLOCKS 5
-#endif
-extern "C" __global__ void __launch_bounds__(128, BLOCKS)
+extern "C" __global__ void __launch_bounds__(128, 5)
 attend(const uint4* q, const uint4* k, const uint4* v, const float* bias, uint4* out, int heads, int height, int width) {
   __shared__ uint4 keys[Tile::REACH][COLUMNS * PIECES], values[Tile::REACH][COLUMNS * PIECES];
   __shared__ uint4 own[Tile::SIDE][Tile::SIDE * PIECES];  // the queries, and later the results
