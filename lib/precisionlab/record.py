@@ -36,7 +36,7 @@ def listing(path: Path, first: str, last: str) -> None:
     """Show a source file from the text `first` to the next `last`, so that a notebook never holds a stale copy."""
     source = path.read_text()
     start = source.index(first)
-    code = textwrap.dedent(source[start : source.index(last, start) + len(last)])
+    code = textwrap.dedent(source[start : source.index(last, start) + len(last)].replace("#pragma unroll\n", ""))
     say(f"```{'python' if path.suffix == '.py' else 'cpp'}\n{code}\n```")
 
 

@@ -134,6 +134,7 @@ SHAPES = [
     ((2, 1, 5, 65), (3, 65, 3)),
     ((2, 3, 5, 65), (65, 3)),
     ((5, 65), (2, 65, 3)),
+    ((3, 65), (2, 65, 5)),
     ((5, 0), (0, 3)),
     ((0, 5, 65), (65, 3)),
     ((0, 5, 65), (1, 65, 0)),
@@ -197,6 +198,8 @@ def test_second_derivatives_and_function_transforms(path, device):
             torch.func.vmap(torch.func.grad(loss, 1), (0, None))(a, b),
             torch.func.jvp(multiply, (a, b), (a.flip(0), b.flip(1)))[1],
             torch.func.jvp(lambda x: multiply(x, b), (a,), (a.flip(0),))[1],
+            torch.func.jvp(lambda x: torch.func.jvp(lambda y: multiply(y, y.mT), (x,), (b,))[1], (b,), (b.flip(0),))[1],
+            torch.autograd.functional.jacobian(multiply, (a[0], b), vectorize=True)[1],
             torch.autograd.functional.hvp(loss, (a, b), (a, b))[1][1],
         ]
 
@@ -216,11 +219,23 @@ def test_result_may_be_changed_in_place(path, device):
     a, b = normal(2, 3, 5, device=device).requires_grad_(), normal(5, 3, device=device)
     pl.accurate_matmul(a, b, path=path).mul_(2).sum().backward()
     torch.testing.assert_close(a.grad, 2 * b.sum(1).expand_as(a))
+    with torch.no_grad():
+        result = pl.accurate_matmul(a, b, path=path)
+    assert result.add_(a[..., :3]).requires_grad
 
 
 def test_it_works_inside_a_compiled_function():
     a, b = normal(4, 5), normal(5, 3)
     assert torch.equal(torch.compile(lambda x: pl.accurate_matmul(x + 1, b) * 2, backend="eager")(a), (a + 1) @ b * 2)
+
+
+def test_it_can_be_exported():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return pl.accurate_matmul(x, x.T)
+
+    a = normal(4, 5)
+    torch.testing.assert_close(torch.export.export(Model(), (a,)).module()(a), a @ a.T)
 
 
 def test_a_cpu_takes_plain_float32():

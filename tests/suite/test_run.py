@@ -192,3 +192,12 @@ def test_bad_input_is_refused_before_anything_is_written(lab, arguments, message
     status, output = lab.run(*arguments)
     assert (status, message in output) == (2, True)
     assert [path.name for path in lab.root.iterdir()] == ["toy.ipynb"]
+
+
+def test_a_notebook_saved_with_a_byte_order_mark_runs_and_a_damaged_one_is_refused(lab):
+    path = lab.root / lab.notebook("marked", "assert 'é' == chr(233)")
+    path.write_text(text := path.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert lab.run(path.name)[0] == 0
+    path.write_text(text.replace('"markdown"', '"Markdown"'), encoding="utf-8")
+    status, output = lab.run(path.name)
+    assert (status, "is not a Jupyter notebook" in output) == (2, True)

@@ -40,7 +40,7 @@ def digest(text: str) -> str:
 @cache
 def library_text() -> str:
     """All the code and data that a notebook can reach. The runner and the command line cannot change a result."""
-    files = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".csv", ".cu"))
+    files = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".csv", ".cu", ".cuh"))
     reachable = [path for path in files if path.relative_to(_PACKAGE).parts[0] not in ("suite", "cli.py")]
     return "\0".join(path.read_text(encoding="utf-8") for path in reachable)
 
@@ -72,6 +72,9 @@ def read(path: Path) -> Notebook:
         raise InputError(f"Rename {path.name}: a notebook's name takes letters, digits, _ . and -, and is not 'index'.")
     try:
         content = json.loads(path.read_bytes())
+        kinds = {cell["cell_type"] for cell in content["cells"]}
+        if repr(content["nbformat"]) != "4" or not kinds <= {"code", "markdown", "raw"}:
+            raise ValueError("it has to be of format 4, with only code, markdown and raw cells")
         cells = [(cell, "".join(cell["source"])) for cell in content["cells"]]
         tagged = [source for cell, source in cells if "parameters" in cell["metadata"].get("tags", ())]
         prose = "\n".join(source for cell, source in cells if cell["cell_type"] == "markdown")

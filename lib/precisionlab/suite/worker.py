@@ -40,9 +40,11 @@ def _use_own_kernel(folder: Path, beside_notebook: Path) -> None:
 
 
 def _execute(source: str, parameters: dict[str, Any], staging: str) -> None:
-    cells = len(nbformat.read(source, 4).cells) + 1
+    content, clean = Path(source).read_bytes(), Path(tempfile.mkdtemp(dir=staging), "source.ipynb")
+    clean.write_text(content.decode(json.detect_encoding(content)), encoding="utf-8")  # papermill refuses a BOM
+    cells = len(nbformat.read(clean, 4).cells) + 1
     executed = papermill.execute_notebook(
-        source,
+        clean,
         None,
         parameters,
         kernel_name="precisionlab",

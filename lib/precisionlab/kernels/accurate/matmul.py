@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from precisionlab.kernels.triton_support import interpreting, triton_missing
 from precisionlab.numerics.shapes import as_matrices
@@ -20,14 +21,15 @@ from .choice import chosen_path
 def accurate_matmul(a: Tensor, b: Tensor, *, path: str = "auto") -> Tensor:
     """`torch.matmul` for float32 tensors, with float32's accuracy whatever the TF32 switches and autocast say.
 
-    Every element is within γ·(|a| @ |b|) + K·2⁻¹⁴⁹ of the exact one, where γ = Ku / (1 − Ku) and u = 2⁻²⁴. Infinities,
-    NaN and overflow come out as in plain float32. Gradients are computed in the same way.
+    Every element is within γ·(|a| @ |b|) + K·2⁻¹⁴⁹ of the exact one, where γ = Ku / (1 − Ku) and u = 2⁻²⁴. Infinities
+    and NaN come out as in plain float32, and so does overflow unless it depends on the order of the additions.
+    Gradients are computed in the same way.
 
     `path` "auto" splits the operands into fp16 parts on a Hopper GPU, at sizes where that wins, and is "plain" float32
-    otherwise. The parts take as much memory as the operands. "split" insists on them, on any card from Ampere on;
-    under 256 terms its bound is that of 256.
+    otherwise. The parts take as much memory as the operands do when broadcast and padded to tiles. "split" insists on
+    them, on any card from Ampere on; under 256 terms its bound is that of 256.
     """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(accurate_matmul)(a, b, path=path)  # type: ignore[no-any-return]
     if path not in ("auto", "split", "plain"):
         raise ValueError(f"path must be auto, split or plain, not {path!r}")
@@ -43,9 +45,12 @@ def accurate_matmul(a: Tensor, b: Tensor, *, path: str = "auto") -> Tensor:
     if a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]:
         return multiply(a, b, path)
     x, y, shape = as_matrices(a, b)
+    if a.ndim == 2 < b.ndim and len(a) > b.shape[-1]:  # repeating a large `a` would cost more than transposing
+        return accurate_matmul(b.mT, a.mT, path=path).mT.clone(memory_format=torch.contiguous_format)
     if b.ndim <= 2:  # one matrix, and so one gradient, serves the whole batch
         x, y = x[0], y[0]
-    return multiply(x, y, path).view(shape)
+    result: Tensor = torch.ops.aten._unsafe_view(multiply(x, y, path), shape)  # autograd restricts ordinary views
+    return result
 
 
 def split_missing(device: torch.device) -> str | None:
@@ -56,7 +61,12 @@ def split_missing(device: torch.device) -> str | None:
 def _traced(a: Tensor, b: Tensor) -> bool:
     """Whether autograd or torch.func has to see the product. Showing it to them takes as long as two launches."""
     backward = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    return backward or torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return backward or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _in_memory(x: Tensor) -> bool:
+    """Whether a kernel can read `x`. Tracers, vectorised gradients and sharding make tensors that it cannot."""
+    return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta and torch._C._has_storage(x)
 
 
 def _split(a: Tensor, b: Tensor) -> Tensor:
@@ -70,14 +80,15 @@ class _Matmul(torch.autograd.Function):
 
     @staticmethod
     def forward(a: Tensor, b: Tensor, path: str) -> Tensor:
-        if a.numel() and b.numel():
+        in_memory = _in_memory(a) and _in_memory(b)
+        if in_memory and a.numel() and b.numel():
             *batch, m, k = a.shape
             if path == "split":
                 return _split(a, b)
             if path == "auto" and chosen_path(math.prod(batch), m, b.shape[-1], k, a.device) == "split":
                 with suppress(torch.OutOfMemoryError):
                     return _split(a, b)
-        if a.is_meta or not _overridden(a.device):
+        if not _overridden(a.device, probe=in_memory):
             return _in_float32(a, b)
         return (a.double() @ b.double()).float()
 
@@ -96,8 +107,9 @@ class _Matmul(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        a, b = ctx.saved_tensors
-        return _Matmul.apply(tangents[0], b, ctx.path) + _Matmul.apply(a, tangents[1], ctx.path)
+        with forward_ad._set_fwd_grad_enabled(True):  # or an enclosing jvp would see a constant
+            a, b = (forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors)
+            return _Matmul.apply(tangents[0], b, ctx.path) + _Matmul.apply(a, tangents[1], ctx.path)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], a: Tensor, b: Tensor, path: str) -> tuple[Tensor, int]:
@@ -115,10 +127,11 @@ def _in_float32(a: Tensor, b: Tensor) -> Tensor:
         return a @ b
 
 
-def _overridden(device: torch.device) -> bool:
+def _overridden(device: torch.device, *, probe: bool) -> bool:
     """Whether something beneath the switches, such as NVIDIA_TF32_OVERRIDE, narrows float32. Only float64 escapes."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # a probe would have to wait for the GPU
-        return os.environ.get("NVIDIA_TF32_OVERRIDE", "0") != "0"
+    on_gpu = device.type == "cuda"
+    if not probe or (on_gpu and torch.cuda.is_current_stream_capturing()):  # a probe has to wait for its result
+        return on_gpu and os.environ.get("NVIDIA_TF32_OVERRIDE", "0") != "0"
     return _probe_loses_digits(device)
 
 
