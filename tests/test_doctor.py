@@ -72,3 +72,10 @@ def test_each_trial_has_a_process_and_an_environment_of_its_own():
     assert set(plain) == {"matmul error", "matmul ms", "conv error", "conv ms"}
     assert failed == {"failure": "OSError: why"}
     assert died == {"failure": "its process died"}
+
+
+def test_trials_have_left_the_card_when_they_return(monkeypatch):
+    counts = [1, 3, 2, 1]
+    monkeypatch.setattr("precisionlab.bench.nvml.Card.processes", lambda _: counts.pop(0))
+    (found,) = run_trials([Trial("torch")], torch.device("cpu"), 64)
+    assert counts == [] and "matmul ms" in found

@@ -93,7 +93,7 @@ def claim(number: int, verdict: str, measured: str, *, test: str, caveat: str = 
     """Give a public claim, or a `part` of it, its verdict by the rule `test`. `caveat` is what is not like for like."""
     if verdict not in claims.VERDICTS:
         raise ValueError(f"Unknown verdict {verdict!r}")
-    _stage("claim", number=number, verdict=verdict, measured=measured, test=test, caveat=caveat)
+    _stage("claim", number=number, verdict=verdict, measured=measured, test=test, caveat=caveat, part=part)
     stated = claims.by_number()[number]
     lines = [
         f"**Claim {number}** ({stated['source']}): *{stated['claim']}*",

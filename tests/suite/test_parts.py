@@ -74,6 +74,14 @@ def test_a_claim_takes_its_worst_verdict():
     assert (row["verdict"], row["notebook"]) == ("does not hold", "a b")
 
 
+@pytest.mark.parametrize(("untested", "expected"), [("", ("holds", "b")), ("on speed", ("not run here", "a b"))])
+def test_a_claim_is_not_run_only_if_no_notebook_tested_that_part(untested, expected):
+    common = {"number": 15, "measured": "", "test": "", "caveat": ""}
+    skipped = common | {"notebook": "a", "verdict": "not run here", "part": untested}
+    row = report.judged([skipped, common | {"notebook": "b", "verdict": "holds"}])[14]
+    assert (row["verdict"], row["notebook"]) == expected
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

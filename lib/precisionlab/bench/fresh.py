@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ import torch.nn.functional as F
 
 from precisionlab.numerics.errors import relative_error
 
-from . import software
+from . import hardware, software
 from .timing import measure
 
 _BYTES_EACH = 1.5 * 2**30  # what one process may take, of the host's memory and of the GPU's
@@ -58,6 +59,8 @@ def run_trials(trials: Sequence[Trial], device: torch.device, size: int) -> list
     at_once = max(1, min(4 * joblib.cpu_count(), int(free / (_BYTES_EACH + 32 * size**2))))
     order = sorted(range(len(trials)), key=lambda i: trials[i].family)
     results: dict[int, dict[str, Any]] = {}
+    card = hardware.card(device)
+    others = card.processes()
     for first in range(0, len(order), at_once):
         families = [list(group) for _, group in groupby(order[first : first + at_once], lambda i: trials[i].family)]
         with ExitStack() as stack:
@@ -68,7 +71,14 @@ def run_trials(trials: Sequence[Trial], device: torch.device, size: int) -> list
             for family, parent, found in zip(families, parents, errors, strict=True):
                 for i, error, times in zip(family, found, parent.answer(ask=True), strict=True):
                     results[i] = error if "failure" in error else error | times
+        _wait_until(lambda: card.processes() <= others)  # killed trials are slow to leave, and look like other users
     return [results[i] for i in range(len(trials))]
+
+
+def _wait_until(done: Callable[[], bool], seconds: float = 10) -> None:
+    deadline = time.monotonic() + seconds
+    while not done() and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 class _Parent:

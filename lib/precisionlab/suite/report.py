@@ -45,7 +45,7 @@ def judged(found: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """One row for each public claim. `findings` holds the parts of it that notebooks tested."""
     rows = []
     for number, claim in claims.by_number().items():
-        findings = [finding for finding in found if finding["number"] == number]
+        findings = _without_repeats([finding for finding in found if finding["number"] == number])
         verdict = min((finding["verdict"] for finding in findings), key=claims.VERDICTS.index, default=claims.NOT_RUN)
         texts = {
             column: " ".join(dict.fromkeys(finding[column] for finding in findings if finding[column]))
@@ -53,6 +53,12 @@ def judged(found: list[dict[str, Any]]) -> list[dict[str, Any]]:
         }
         rows.append({**claim, **texts, "verdict": verdict, "findings": findings})
     return rows
+
+
+def _without_repeats(findings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Drop "not run here" where another notebook did test the same part of the claim."""
+    tested = {finding.get("part", "") for finding in findings if finding["verdict"] != claims.NOT_RUN}
+    return [each for each in findings if each["verdict"] != claims.NOT_RUN or each.get("part", "") not in tested]
 
 
 def _warnings(results: Mapping[str, Entry]) -> dict[str, list[str]]:
