@@ -31,3 +31,25 @@ def test_bindings_are_added_only_to_a_cuda_torch_that_lacks_them():
     assert environment.bindings_for({"nvidia-cuda-nvrtc-cu12": (12, 6, 77)}) == ["cuda-bindings==12.*"]
     assert environment.bindings_for({"nvidia-cuda-nvrtc": (13, 0), "cuda-bindings": (13, 0)}) == []
     assert environment.bindings_for({"torch": (2, 7)}) == []
+
+
+@pytest.mark.parametrize("found", [True, False])
+def test_torchvision_never_replaces_the_hosts_torch(monkeypatch, capsys, found):
+    installs, tries = [], []
+    monkeypatch.setattr(environment, "_versions", lambda: {"torch": "2.8.0+cu126"})
+    monkeypatch.setattr(environment, "pip", lambda: ["pip"])
+    monkeypatch.setattr(environment, "install", lambda arguments, _: installs.append(arguments))
+    monkeypatch.setattr(environment, "_works", lambda command: tries.append(command) or found)
+    environment.install_online(["rich", "torchvision>=0.22"], "")
+    assert (installs, tries) == ([["rich"]], [["pip", "install", "torchvision>=0.22", "torch==2.8.0+cu126"]])
+    assert ("notebook 08 will fail" in capsys.readouterr().out) != found
+
+
+def test_an_offline_host_may_lack_only_what_the_model_notebooks_need(monkeypatch, capsys, tmp_path):
+    (tmp_path / "a-1-py3-none-any.whl").touch()
+    monkeypatch.setattr(environment, "_versions", dict)
+    monkeypatch.setattr(environment, "install", lambda *_: None)
+    environment.install_offline(["transformers>=4.56"], tmp_path)
+    assert "Warning" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="papermill"):
+        environment.install_offline(["transformers>=4.56", "papermill"], tmp_path)

@@ -11,7 +11,7 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
-from project import EXTRAS, ROOT, least_release, name_of, release, requirements
+from project import EXTRAS, FOR_MODELS, ROOT, least_release, name_of, release, requirements
 
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
@@ -77,9 +77,13 @@ def install(arguments: list[str], advice: str, wheels: Path | None = None) -> No
         sys.exit(f"Error: pip could not install the packages. {advice}")
 
 
-def installed() -> dict[str, tuple[int, ...]]:
+def _versions() -> dict[str, str]:
     listed = json.loads(subprocess.run([PYTHON, "-P", "-c", _LIST_INSTALLED], capture_output=True, check=True).stdout)
-    return {name_of(name): release(version) for name, version in listed.items()}
+    return {name_of(name): version for name, version in listed.items()}
+
+
+def installed() -> dict[str, tuple[int, ...]]:
+    return {name: release(version) for name, version in _versions().items()}
 
 
 def unmet(needed: list[str]) -> list[str]:
@@ -102,7 +106,26 @@ def install_offline(needed: list[str], wheels: Path) -> None:
     )
     install(["--no-index", "--no-deps", *map(str, files)], again, wheels)
     if missing := unmet(needed):
-        sys.exit(f"Error: neither this Python nor {wheels} has {', '.join(missing)}. {again}")
+        lack = f"neither this Python nor {wheels} has {', '.join(missing)}"
+        if set(map(name_of, missing)) - FOR_MODELS:
+            sys.exit(f"Error: {lack}. {again}")
+        print(f"Warning: {lack}, so some of notebooks 08 to 11 will fail. {again}")
+
+
+def install_online(needed: list[str], torch_index: str) -> None:
+    vision = [line for line in needed if name_of(line) == "torchvision"]
+    index = ["--index-url", torch_index] if torch_index else []
+    if index:
+        install(["torch", *index], "Check TORCH_INDEX.")
+    rest = [line for line in needed if line not in vision]
+    install(rest, "On a host with no network, use `make wheels` as docs/running.md describes.")
+    if bindings := bindings_for(installed()):
+        install(bindings, "Check the network.")
+    if unmet(vision):
+        # Each torchvision needs one exact torch. Left to itself, pip would take the newest and replace our torch.
+        torch = f"torch=={_versions()['torch']}"
+        if not _works([*pip(), "install", *vision, torch, *index]):
+            print(f"Warning: pip found no torchvision for {torch}, so notebook 08 will fail until you install one.")
 
 
 def prepare(extras: list[str], wheels: Path | None, torch_index: str) -> None:
@@ -120,12 +143,9 @@ def prepare(extras: list[str], wheels: Path | None, torch_index: str) -> None:
     if wheels:
         install_offline(needed, wheels)
     else:
-        if torch_index:
-            install(["torch", "--index-url", torch_index], "Check TORCH_INDEX.")
-        install(needed, "On a host with no network, use `make wheels` as docs/running.md describes.")
-        if bindings := bindings_for(installed()):
-            install(bindings, "Check the network.")
-    _STAMP.write_text(json.dumps(stamp | {"installed": sorted({*stamp["installed"], *needed})}))
+        install_online(needed, torch_index)
+    met = set(needed) - set(unmet(needed))
+    _STAMP.write_text(json.dumps(stamp | {"installed": sorted({*stamp["installed"], *met})}))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 _PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = list(_PROJECT["optional-dependencies"])
+# Large, and needed only by the notebooks on real networks. A host without them can still run the others.
+FOR_MODELS = {"torchvision", "transformers", "huggingface-hub", "scikit-learn", "scipy"}
 
 
 def requirements(extras: Iterable[str] = ()) -> list[str]:

@@ -11,10 +11,14 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from project import EXTRAS, name_of, release, requirements
+from project import EXTRAS, FOR_MODELS, name_of, release, requirements
 
+# The host's numerical stack stays as it is, because its torch was built against it.
+STACK = {"torch", "torchvision", "numpy", "scipy", "pandas", "matplotlib", "pillow"}
 # Without a list of the host's packages, it is taken to have these, and whatever they need.
-USUAL = {"torch", "numpy", "pandas", "matplotlib", "pillow"}
+USUAL = STACK | FOR_MODELS
+# These have to suit the host's driver, and each other.
+BUILDS = ("torch", "torchvision")
 # The debugger, tab completion and notebooks at web addresses: large, and of no use to a run.
 UNUSED = {"debugpy", "jedi", "parso", "aiohttp"}
 
@@ -57,9 +61,9 @@ def lacking(wheels: list[Path], wanted: set[str], has: dict[str, tuple[int, ...]
 
 
 def collect(folder: Path, python: str, machine: str, has: dict[str, tuple[int, ...] | None], extras: list[str]) -> None:
-    # The host's numerical stack stays as it is, because its torch was built against it.
-    has = has | dict.fromkeys(USUAL & set(has))
-    wanted = ["pip", *(line for line in requirements(extras) if name_of(line) not in USUAL & {*has, "torch"})]
+    has = has | dict.fromkeys(STACK & set(has))
+    settled = {*BUILDS, *(name for name in USUAL & set(has) if has[name] is None)}
+    wanted = ["pip", *(line for line in requirements(extras) if name_of(line) not in settled)]
     tags = [*(f"manylinux_2_{minor}" for minor in range(28, 16, -1)), "manylinux2014", "manylinux2010", "manylinux1"]
     target = ["--only-binary=:all:", "--python-version", python, *(f"--platform={tag}_{machine}" for tag in tags)]
     with tempfile.TemporaryDirectory() as everything:
@@ -74,8 +78,8 @@ def collect(folder: Path, python: str, machine: str, has: dict[str, tuple[int, .
             shutil.copy(wheel, folder)
         megabytes = sum(wheel.stat().st_size for wheel in chosen) / 1e6
     print(f"{len(chosen)} wheels for Python {python} ({megabytes:.1f} MB) are in {folder}.")
-    if "torch" not in has:
-        print("The host has no torch, and none was collected. Install the build that suits its driver there first.")
+    if absent := " or ".join(name for name in BUILDS if name not in has):
+        print(f"The host has no {absent}, and none was collected. Install the build that suits its driver there.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """The one kind of error that the command line reports without a traceback."""
 
 import difflib
+import importlib
+import warnings
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -12,3 +15,12 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that offers the nearest known name. Empty if none is near."""
     nearest = difflib.get_close_matches(typed.lower(), list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def needed(module: str, advice: str) -> Any:
+    """Import a package that an offline host may lack, or may have in a build that does not match its torch."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return importlib.import_module(module)
+    except (ImportError, RuntimeError, OSError) as error:
+        raise InputError(f"This needs {module.partition('.')[0]}, which does not load ({error}). {advice}") from None

@@ -55,6 +55,12 @@ def chart(title: str, x: str, y: str, *, log: str = "", panels: int = 1, height:
     return fig, axes
 
 
+def series_colours(count: int) -> list[str]:
+    """For lines and bars that stand for no format: Paul Tol's bright scheme."""
+    shades = ["#4477AA", "#EE6677", "#228833", "#CCBB44", "#66CCEE", "#AA3377", "#999999"]
+    return [shades[i % len(shades)] for i in range(count)]
+
+
 def plain_ticks(axis: Any, values: Any = None) -> None:
     """Write a logarithmic axis's ticks as ordinary numbers, at `values` or at 1, 2 and 5 in each decade."""
     if values is None:

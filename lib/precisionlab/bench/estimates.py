@@ -1,10 +1,13 @@
-"""Medians and their ratios, with 95% intervals that assume nothing about the distribution."""
+"""Medians, means and ratios, with their 95% intervals."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+
+from precisionlab.errors import needed
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,11 @@ def ratio_of_medians(top: Sequence[float], bottom: Sequence[float]) -> Estimate:
     ratios = np.median(np.take(top, top_picks), axis=1) / np.median(np.take(bottom, bottom_picks), axis=1)
     value, (low, high) = float(np.median(top) / np.median(bottom)), np.quantile(ratios, [0.025, 0.975]).tolist()
     return Estimate(value, min(low, value), max(high, value))
+
+
+def mean_of(values: Any, confidence: float = 0.95) -> Estimate:
+    """Student's t interval, for independent values that are roughly normal, such as results over seeds."""
+    stdtrit, numbers = needed("scipy.special", "Install scipy.").stdtrit, np.asarray(values, dtype=float)
+    mean, freedom = float(numbers.mean()), len(numbers) - 1
+    reach = float(stdtrit(freedom, (1 + confidence) / 2) * numbers.std(ddof=1) / math.sqrt(len(numbers)))
+    return Estimate(mean, mean - reach, mean + reach)

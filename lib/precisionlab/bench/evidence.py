@@ -2,7 +2,6 @@
 
 import re
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import hardware, products
+from .census import quietly
 from .stopwatches import Function
 from .timing import Timing, Within
 
@@ -101,7 +101,7 @@ def kernel_names(fn: Function) -> tuple[str, ...]:
     """The kernels that one call launches, longest first. Empty where the profiler is not allowed."""
     try:  # torch.profiler would spend seconds importing the compiler
         with (
-            warnings.catch_warnings(action="ignore"),
+            quietly(),
             torch.autograd.profiler.profile(use_cpu=False, use_device="cuda", use_kineto=True) as profile,
         ):
             fn()

@@ -54,7 +54,7 @@ def matmul(mode: str, a: Tensor, b: Tensor) -> Product:
     elif k % 16 or n % 16 or m <= 16:
         raise ValueError(f"{mode} products need N and K to be multiples of 16, and M above 16, not {m}×{n}×{k}")
     else:
-        (x, x_scale), (y, y_scale) = _scaled(a, found.dtype), _scaled(b.T, found.dtype)
+        (x, x_scale), (y, y_scale) = scaled_to(a, found.dtype), scaled_to(b.T, found.dtype)
         if found.dtype == torch.int8:
             run, unit = lambda: torch._int_mm(x, y.T), float(x_scale) * float(y_scale)
         else:
@@ -77,7 +77,8 @@ def _native(mode: str, device: torch.device) -> Mode:
     return found
 
 
-def _scaled(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def scaled_to(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """x in an 8-bit type, scaled to fill its range, and the factor that undoes the scaling."""
     top = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     scale = (x.abs().max().float() / top).clamp(min=1e-30)
     scaled = (x.float() / scale).clamp_(-top, top)

@@ -49,7 +49,7 @@ def versions(*, gpu: bool) -> dict[str, str]:
         with suppress(RuntimeError):  # a cuDNN that has dropped this card refuses even to give its version
             stack["cudnn"] = torch.backends.cudnn.version()
         found |= {name: str(version) for name, version in stack.items() if version}
-    for package in ("numpy", "triton", "jax"):
+    for package in ("numpy", "triton", "jax", "torchvision", "transformers"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found

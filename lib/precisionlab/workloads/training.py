@@ -1,0 +1,52 @@
+"""One training step in a precision mode, as it is or as a CUDA graph."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from precisionlab.bench.timing import Within
+from precisionlab.modes import get_mode
+
+
+def autocast(mode: str, device: torch.device) -> torch.autocast:
+    """Without the cache of cast weights, which a CUDA graph cannot capture and one forward pass does not need."""
+    narrow = mode.startswith("amp")
+    return torch.autocast(device.type, get_mode(mode).dtype if narrow else None, narrow, cache_enabled=False)
+
+
+def training_step(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer, mode: str) -> Within:
+    """A call does the forward pass, the backward pass and the update, and returns the loss. fp16 gets loss scaling."""
+    device = optimizer.param_groups[0]["params"][0].device
+    scaler = torch.amp.GradScaler(device.type, init_scale=1024, enabled=mode == "amp-fp16")
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        with autocast(mode, device):
+            value = loss()
+        scaler.scale(value).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return value.detach()
+
+    return Within(get_mode(mode).switches, step)
+
+
+def graphed(step: Within, *, warm_up: int = 3) -> Within:
+    """Run `warm_up` real steps, and record the next. The optimizer must be fused, or it would wait for the GPU."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with step.context(), warnings.catch_warnings(action="ignore"):
+        with torch.cuda.stream(stream):
+            for _ in range(warm_up):
+                step.fn()
+        with torch.cuda.graph(graph, stream=stream):
+            loss = step.fn()
+
+    def replay() -> object:
+        graph.replay()
+        return loss
+
+    replay.step = step  # type: ignore[attr-defined]  # the graph holds only addresses, so the tensors must be kept alive
+    return Within(step.context, replay)
