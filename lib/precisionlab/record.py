@@ -11,6 +11,7 @@ import math
 import os
 import re
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -101,6 +102,13 @@ def claim(number: int, verdict: str, measured: str, *, test: str, caveat: str = 
         f"Test: {test}",
     ]
     say("\n>\n".join(f"> {line.strip()}" for line in lines))
+
+
+def claim_above(number: int, ends: Iterable[float], limit: float, measured: str, **more: str) -> None:
+    """Judge a claim that an effect exceeds `limit`, from the ends of its interval."""
+    low, high = sorted(ends)
+    verdict = HOLDS if low > limit else FAILS if high < limit else NOT_RUN
+    claim(number, verdict, measured + " That is too uncertain to decide." * (verdict == NOT_RUN), **more)
 
 
 def skip(what: str, reason: str) -> None:

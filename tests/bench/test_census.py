@@ -32,6 +32,12 @@ def test_each_launch_counts_once(device):
 
 
 @pytest.mark.gpu
+def test_launches_count_once_when_the_drivers_queue_is_full():
+    x = torch.ones(2**26, device="cuda")
+    assert census(lambda: [x.neg_() for _ in range(3000)], x.device).launches == 3000
+
+
+@pytest.mark.gpu
 def test_a_compiled_kernel_is_counted():
     x, fused = torch.ones(4096, device="cuda"), torch.compile(lambda x: x.sin() + x.cos())
     fused(x)

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
+from precisionlab import record
 from precisionlab.errors import InputError
 from precisionlab.suite import catalogue, folder, host, report, runner
 from precisionlab.suite.manifest import read_manifest
@@ -136,3 +137,12 @@ def test_a_disk_that_fills_at_the_last_file_changes_nothing(lab, run_on_a_preten
     monkeypatch.setattr(folder, "_write_through", write_all_but_the_manifest)
     assert not run_on_a_pretend_gpu(out=lab.out, settings=["size=5"])
     assert lab.files() == before
+
+
+@pytest.mark.parametrize(
+    ("ends", "verdict"), [((2, 3), "holds"), ((0.5, -1), "does not hold"), ((0, 2), "not run here")]
+)
+def test_an_interval_decides_a_claim_only_from_one_side_of_the_limit(tmp_path, monkeypatch, ends, verdict):
+    monkeypatch.setenv("PRECISIONLAB_STAGING", str(tmp_path))
+    record.claim_above(8, ends, 1, "", test="")
+    assert json.loads((tmp_path / "records.jsonl").read_text())["verdict"] == verdict

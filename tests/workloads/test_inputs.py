@@ -64,14 +64,14 @@ def test_a_missing_or_cut_archive_is_refused(tmp_path):
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_text_as_people_save_it(tmp_path, encoding, ending):
     (tmp_path / "a.txt").write_bytes(PROSE.replace("\n", ending).encode(encoding))
-    assert inputs.text(str(tmp_path / "a.txt")) == PROSE
+    assert inputs.text(str(tmp_path / "a.txt")) == PROSE.strip()
 
 
 @given(st.text(st.characters(exclude_categories=["Cs", "Cc"])), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_any_unicode_text_comes_back(tmp_path_factory, words, encoding):
     path = tmp_path_factory.getbasetemp() / "any.txt"
-    path.write_bytes(f"a{words}".encode(encoding))
-    assert inputs.text(str(path)) == f"a{words}"
+    path.write_bytes(f"a{words}z".encode(encoding))
+    assert inputs.text(str(path)) == f"a{words}z"
 
 
 def test_the_size_limit_may_fall_inside_a_character(tmp_path, monkeypatch):

@@ -27,12 +27,31 @@ def test_decoding_gives_the_scores_of_a_whole_pass_every_time(llama):
         torch.testing.assert_close(decode(), expected)
 
 
-def test_the_largest_attention_score_of_a_model_built_to_have_one():
-    model = language.random_llama(128, 1, CPU)
-    attention = model.model.layers[0].self_attn
-    model.model.embed_tokens.weight.fill_(1)
-    attention.q_proj.weight.copy_(2 * torch.eye(128)), attention.k_proj.weight.copy_(3 * torch.eye(128))
-    assert language.largest_attention_score(model, TOKENS[0]) == pytest.approx(2 * 3 * 128 / 128**0.5, rel=1e-4)
+def test_only_queries_and_keys_are_rounded():
+    q, k, v = torch.randn(3, 1, 2, 8, 16, generator=torch.Generator().manual_seed(0))
+    with language.RoundedAttention(torch.bfloat16):
+        found = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    torch.testing.assert_close(found, (q.bfloat16().float() @ k.bfloat16().float().mT / 4).softmax(-1) @ v)
+
+
+def save_tokenizer(folder, size=1):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(size)}, unk_token="0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+def bert(_):
+    sizes = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.BertForMaskedLM(transformers.BertConfig(**sizes, initializer_range=0.5))
+
+
+@pytest.mark.parametrize(
+    ("make", "tokens", "message"),
+    [(lambda llama: llama.model, 1, "no weights for lm_head"), (lambda llama: llama, 2000, "more"), (bert, 1, "later")],
+)
+def test_a_model_that_would_give_nonsense_is_refused(llama, tmp_path, make, tokens, message):
+    make(llama).save_pretrained(tmp_path), save_tokenizer(tmp_path, tokens)
+    with pytest.raises(InputError, match=message):
+        language.pretrained(str(tmp_path), CPU)
 
 
 def test_a_saved_folder_loads_in_float32_once_it_is_whole(tmp_path):
@@ -41,8 +60,7 @@ def test_a_saved_folder_loads_in_float32_once_it_is_whole(tmp_path):
     language.random_llama(128, 1, CPU).bfloat16().save_pretrained(tmp_path)
     with pytest.raises(InputError, match="Cannot load"):
         language.pretrained(str(tmp_path), CPU)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
     model, _ = language.pretrained(str(tmp_path), CPU)
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
     (tmp_path / "model.safetensors").write_text("version 1, a pointer to a large file")

@@ -88,6 +88,15 @@ def test_every_layer_and_the_loss_are_compiled_once_for_all_models():
     assert len(graphs) == 3
 
 
+def test_our_attention_gives_the_gradients_of_torchs_own():
+    ours, stock, sentences = translator(), translator(), transformer.sentences(4, 8, 100)
+    for module in stock.modules():
+        if isinstance(module, torch.nn.MultiheadAttention):
+            module.__class__ = torch.nn.MultiheadAttention
+    gradients = [torch.autograd.grad(model(sentences), list(model.parameters())) for model in (ours, stock)]
+    torch.testing.assert_close(*gradients)
+
+
 def test_the_decoder_cannot_see_the_word_that_it_predicts():
     model, seen = translator(), []
     model.body.encoder.register_forward_hook(lambda _, __, output: torch.zeros_like(output))

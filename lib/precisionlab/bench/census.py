@@ -22,6 +22,8 @@ _KINDS = {
     "norms": r"_norm",
     "dropout": r"dropout",
 }
+# The profiler's notes of its own delays. Each has the id of an operator, and so is given that operator's kernels again.
+_OVERHEAD = re.compile(r"Command Buffer Full|Activity Buffer Request|Buffer Flush|Loading$|^Unrecognized$")
 KINDS = ("products", "attention", "norms", "dropout", "fused", "optimizer", "other")
 
 
@@ -50,16 +52,21 @@ def census(fn: Function, device: torch.device) -> Census:
             torch.cuda.synchronize(device)
     seconds, launches = dict.fromkeys(KINDS, 0.0), 0
     for event in profile.function_events or ():
-        if not on_gpu:
-            spent = [(event.name, event.self_cpu_time_total)] if event.name.startswith("aten::") else []
-        else:  # an annotation, such as the optimizer's, is listed as a kernel that spans the real ones
-            spent = [
-                (k.name, k.duration) for k in event.kernels if not event.is_user_annotation or k.name != event.name
-            ]
-        for name, microseconds in spent:
+        for name, microseconds in _kernels(event) if on_gpu else _own_time(event):
             seconds[kind_of([name, *_callers(event)])] += microseconds / 1e6
             launches += on_gpu or not event.cpu_children
     return Census(launches, seconds)
+
+
+def _kernels(event: Any) -> list[tuple[str, float]]:
+    if _OVERHEAD.search(event.name):
+        return []
+    # An annotation, such as the optimizer's, is listed as a kernel that spans the real ones.
+    return [(k.name, k.duration) for k in event.kernels if not (event.is_user_annotation and k.name == event.name)]
+
+
+def _own_time(event: Any) -> list[tuple[str, float]]:
+    return [(event.name, event.self_cpu_time_total)] if event.name.startswith("aten::") else []
 
 
 def kind_of(names: list[str]) -> str:

@@ -78,12 +78,17 @@ class _Linear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, mode: Mode) -> None:
         super().__init__()
-        stored, self.scale = _operand(weight.detach().contiguous(), mode)
-        self.weight, self.bias, self.mode = stored, None if bias is None else bias.detach(), mode
+        self.stored, self.scale = _operand(weight.detach().contiguous(), mode)
+        self.bias, self.mode = None if bias is None else bias.detach(), mode
+
+    @property
+    def weight(self) -> Tensor:
+        """For a model that reads the weight instead of calling the layer."""
+        return self.stored if self.scale is None else (self.stored.float() * self.scale).bfloat16()
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            y = _product(_operand(x.reshape(-1, x.shape[-1]), self.mode), (self.weight.T, self.scale), self.mode)
+            y = _product(_operand(x.reshape(-1, x.shape[-1]), self.mode), (self.stored.T, self.scale), self.mode)
             return (y if self.bias is None else y + self.bias.to(y.dtype)).view(*x.shape[:-1], y.shape[-1])
 
 

@@ -150,4 +150,4 @@ def _report_failure(job: _Job, entry: Entry, error: BaseException, folder: Folde
         folder.store_failure(name, entry | cause | {"details": cause["details"][-6000:]})
     except OSError as second:
         kept += f" The report could not be updated: {second.strerror}."
-    console.print(f"{name}: failed. {message.rstrip('.')}.{kept}", style="red")
+    console.print(f"{name}: failed. {message}{'.' * (message[-1] not in '.?')}{kept}", style="red")

@@ -30,13 +30,14 @@ class Scaling:
 def train_in_parallel(
     processes: int, name: str, batch: int, side: int, mode: str, device: torch.device, *, steps: int = 12
 ) -> Scaling:
-    """Each process takes `batch` images of its own, on its own GPU counting from 0, or on the CPU."""
+    """Each process takes `batch` channels-last images of its own, on its own GPU counting from 0, or on the CPU."""
     if device.type == "cuda" and processes > (count := torch.cuda.device_count()):
         raise InputError(f"{processes} GPUs were asked for, but torch sees {count}.")
     job = json.dumps([name, batch, side, mode, device.type, steps])
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command = [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "-m", __name__, job]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    variables = {"OMP_NUM_THREADS": "1", **os.environ}  # torchrun sets this too, but not for a single process
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if done.returncode or _MARK not in done.stdout:
         causes = re.findall(r"\w*Error: .*", done.stderr) or [done.stderr[-500:]]
         raise RuntimeError(f"torchrun failed: {causes[0]}")

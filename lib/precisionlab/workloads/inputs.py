@@ -70,7 +70,7 @@ def text(path: str = "") -> str:
     decoded = _decoded(content, Path(path).name)
     if not decoded.strip() or "\0" in decoded or content.startswith(b"%PDF"):
         raise InputError(f"{Path(path).name} is empty, or is not plain text.")
-    return decoded.replace("\r\n", "\n").replace("\r", "\n")
+    return decoded.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
 def _decoded(content: bytes, name: str) -> str:

@@ -23,6 +23,8 @@ class NoModelError(InputError):
 
 def pretrained(name: str, device: torch.device) -> tuple[Any, Any]:
     """A causal model in float32, and its tokenizer, from a folder or the hub. No code of the model's own is run."""
+    if not name.strip():
+        raise InputError("model is empty. Give a folder, or a name on the hub.")
     folder = Path(name).expanduser()
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise InputError(f"The folder {name} has no config.json. Give one that save_pretrained wrote.")
@@ -35,14 +37,27 @@ def pretrained(name: str, device: torch.device) -> tuple[Any, Any]:
     for local in (True,) if folder.is_dir() else (True, False):
         options = {"local_files_only": local, "trust_remote_code": False}
         try:
-            model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **options)
-            tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, **options)
-            if tokenizer("some text").input_ids:  # without its files, a tokenizer is built empty
-                return model.to(device).eval().requires_grad_(False), tokenizer
-            error = ValueError("it has no tokenizer")
+            loader: Any = transformers.AutoModelForCausalLM
+            model, report = loader.from_pretrained(source, dtype=torch.float32, output_loading_info=True, **options)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
+            _check_usable(model.to(device).eval().requires_grad_(False), tokenizer, sorted(report["missing_keys"]))
+            return model, tokenizer
         except Exception as failure:  # each file format has errors of its own
             error = failure
     raise InputError(f"Cannot load {name} as a causal language model: {str(error).strip().splitlines()[0]}")
+
+
+def _check_usable(model: Any, tokenizer: Any, missing: list[str]) -> None:
+    """transformers would fill missing weights at random, and build an empty tokenizer from no files."""
+    if missing:
+        raise ValueError(f"it has no weights for {missing[0]}")
+    if not tokenizer("some text", add_special_tokens=False).input_ids:
+        raise ValueError("it has no tokenizer")
+    if tokenizer.vocab_size > model.get_input_embeddings().num_embeddings:
+        raise ValueError("its tokenizer has more tokens than the model")
+    first, other = (model(torch.tensor([[1, last]], device=model.device)).logits[0, 0] for last in (2, 3))
+    if (first - other).norm() > 1e-4 * first.norm():
+        raise ValueError("it looks at later tokens, as BERT does")
 
 
 def _check_within_reach(name: str) -> None:
@@ -54,23 +69,17 @@ def _check_within_reach(name: str) -> None:
         raise NoModelError(f"{name} is not a folder, is not in the cache, and the hub did not supply it") from None
 
 
-def largest_attention_score(model: Any, tokens: Tensor) -> float | None:
-    """The largest |q·k| that enters a softmax, or None for a model that does not use torch's own attention."""
-    largest: list[float] = []
+class RoundedAttention(torch.overrides.TorchFunctionMode):
+    """A context in which torch's attention gets its queries and keys rounded to `dtype`, and nothing else changes."""
 
-    def look(query: Tensor, key: Tensor, *_: Any, scale: float | None = None, **__: Any) -> None:
-        keys = key.repeat_interleave(query.shape[1] // key.shape[1], 1)  # heads may share their keys
-        largest.append(float((query @ keys.mT).tril().abs().max()) * (scale or query.shape[-1] ** -0.5))
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
 
-    class Watch(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if function is F.scaled_dot_product_attention:
-                look(*args, **kwargs or {})
-            return function(*args, **kwargs or {})
-
-    with Watch():
-        model(tokens[None], use_cache=False)
-    return max(largest, default=None)
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.scaled_dot_product_attention:
+            args = *(each.to(self.dtype).to(each.dtype) for each in args[:2]), *args[2:]
+        return function(*args, **kwargs or {})
 
 
 def decoder(model: Any, prompt: Tensor, token: Tensor) -> Callable[[], Tensor]:

@@ -8,6 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+class _Attention(nn.MultiheadAttention):
+    """torch's own forward pass puts the sequence first and back again, and the compiler cannot remove those copies."""
+
+    def forward(self, query: Tensor, key: Tensor, *_: Any, is_causal: bool = False, **__: Any) -> Any:
+        if query is key:
+            parts = F.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
+        else:
+            sizes = [self.embed_dim, 2 * self.embed_dim]
+            weights, biases = self.in_proj_weight.split(sizes), self.in_proj_bias.split(sizes)
+            parts = F.linear(query, weights[0], biases[0]), *F.linear(key, weights[1], biases[1]).chunk(2, -1)
+        q, k, v = (part.unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for part in parts)
+        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training, is_causal=is_causal)
+        return self.out_proj(mixed.transpose(1, 2).flatten(2)), None
+
+
 class Translator(nn.Module):
     """It learns to copy a sentence. A width of 512 with 6 layers is Transformer-base, with 32768 words."""
 
@@ -17,6 +32,9 @@ class Translator(nn.Module):
         nn.init.normal_(self.words.weight, std=width**-0.5)
         self.places = nn.Parameter(torch.randn(length, width))
         self.body = nn.Transformer(width, max(2, width // 64), layers, layers, 4 * width, dropout, batch_first=True)
+        for module in self.body.modules():
+            if isinstance(module, nn.MultiheadAttention):
+                module.__class__ = _Attention
         self.mask: Tensor
         self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(length))
         self.head: Any = _loss
