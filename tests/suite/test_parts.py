@@ -63,7 +63,7 @@ def test_scrubbing_leaves_ordinary_text_alone(monkeypatch):
     scrub = Scrubber("the square root")
     plain = "750 TFLOP/s, 1/2/3, </td></tr>, (a+b)/c/d, a square root, https://example.org/a/b"
     assert scrub(plain) == plain
-    assert scrub("File '/home/root/x/y.py', ~/code/z.py") == "File '…/y.py', …/z.py"
+    assert scrub("File '/home/alice/x/y.py', ~/code/z.py") == "File '…/y.py', …/z.py"
     assert scrub("PATH=/a/b:/home/alice/bin") == "PATH=…/b:…/bin"
     assert scrub("GPU-01234567-89ab-cdef-0123-456789abcdef") == "GPU"
 
