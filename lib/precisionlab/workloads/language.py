@@ -23,18 +23,13 @@ class NoModelError(InputError):
 
 def pretrained(name: str, device: torch.device) -> tuple[Any, Any]:
     """A causal model in float32, and its tokenizer, from a folder or the hub. No code of the model's own is run."""
-    if not name.strip():
-        raise InputError("model is empty. Give a folder, or a name on the hub.")
-    folder = Path(name).expanduser()
-    if folder.is_dir() and not (folder / "config.json").is_file():
-        raise InputError(f"The folder {name} has no config.json. Give one that save_pretrained wrote.")
-    if not folder.is_dir():
-        if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-            raise InputError(f"{name} is not a folder. Give one that save_pretrained wrote, or a name on the hub.")
+    if folder := _folder(name):
+        source, attempts = str(folder), [True]
+    else:
         _check_within_reach(name)
-    source = str(folder) if folder.is_dir() else name
+        source, attempts = name, [True, False]  # the cache first, and then the hub
     error: Exception | None = None
-    for local in (True,) if folder.is_dir() else (True, False):
+    for local in attempts:
         options = {"local_files_only": local, "trust_remote_code": False}
         try:
             loader: Any = transformers.AutoModelForCausalLM
@@ -45,6 +40,20 @@ def pretrained(name: str, device: torch.device) -> tuple[Any, Any]:
         except Exception as failure:  # each file format has errors of its own
             error = failure
     raise InputError(f"Cannot load {name} as a causal language model: {str(error).strip().splitlines()[0]}")
+
+
+def _folder(name: str) -> Path | None:
+    """The saved model that `name` points to, or None if it is a name on the hub."""
+    if not name.strip():
+        raise InputError("model is empty. Give a folder, or a name on the hub.")
+    folder = Path(name).expanduser()
+    if (folder / "config.json").is_file():
+        return folder
+    if folder.is_dir():
+        raise InputError(f"The folder {name} has no config.json. Give one that save_pretrained wrote.")
+    if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"{name} is not a folder. Give one that save_pretrained wrote, or a name on the hub.")
+    return None
 
 
 def _check_usable(model: Any, tokenizer: Any, missing: list[str]) -> None:
