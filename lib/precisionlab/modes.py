@@ -23,6 +23,15 @@ class Mode:
         """Set PyTorch's switches for operands that are already in `dtype`. Autocast is left alone."""
         return switched(tf32=self.tf32, fp16_accumulation=self.fp16_accumulation)
 
+    @property
+    def mixed(self) -> bool:
+        """Whether the weights stay in float32, and autocast narrows the products."""
+        return self.name.startswith("amp")
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        """On for a mixed mode and off for the others. It caches no cast weights, which a CUDA graph cannot capture."""
+        return torch.autocast(device.type, self.dtype if self.mixed else None, self.mixed, cache_enabled=False)
+
     def missing_on(self, device: torch.device) -> str | None:
         """Why `device` cannot run this mode natively, or None if it can."""
         if device.type != "cuda":

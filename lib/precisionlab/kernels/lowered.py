@@ -99,8 +99,8 @@ def converted(model: nn.Module, mode: str, *, keep: nn.Module | None = None) -> 
     the layer `keep`. Where a mode is emulated, it reaches the linear layers but not attention's own products.
     """
     found, device = get_mode(mode), next(model.parameters()).device
-    autocast, fp8, native = mode.startswith("amp"), found.dtype.itemsize == 1, is_native(mode, device)
-    dtype = torch.float32 if autocast else torch.bfloat16 if fp8 else found.dtype
+    fp8, native = found.dtype.itemsize == 1, is_native(mode, device)
+    dtype = torch.float32 if found.mixed else torch.bfloat16 if fp8 else found.dtype
     cast: dict[int, Any] = {id(p): nn.Parameter(p.detach().to(dtype), False) for p in model.parameters()}
     result = copy.deepcopy(model, cast)
     for name, layer in model.named_modules() if fp8 or not native else ():
@@ -113,7 +113,7 @@ def converted(model: nn.Module, mode: str, *, keep: nn.Module | None = None) -> 
         stack = ExitStack()
         stack.enter_context(found.switches())
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast(device.type, found.dtype if autocast else None, enabled=autocast))
+        stack.enter_context(found.autocast(device))
         return stack
 
     return result, context

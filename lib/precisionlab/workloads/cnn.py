@@ -11,7 +11,7 @@ from precisionlab.bench.timing import Within
 from precisionlab.errors import InputError, needed, suggestion
 from precisionlab.modes import get_mode
 
-from .training import autocast, training_step
+from .training import training_step
 
 torchvision = needed("torchvision", "Install the build that matches your torch, as docs/running.md describes.")
 
@@ -76,7 +76,8 @@ class Classifier:
         """The forward pass as in training, but with nothing random in it."""
         for layer in self.model.modules():
             layer.training = isinstance(layer, nn.BatchNorm2d)
-        with torch.no_grad(), get_mode(mode).switches(), autocast(mode, self.images.device):
+        found = get_mode(mode)
+        with torch.no_grad(), found.switches(), found.autocast(self.images.device):
             logits: Tensor = self.model(self.images)
         self.model.train()
         return logits

@@ -10,27 +10,21 @@ from precisionlab.bench.timing import Within
 from precisionlab.modes import get_mode
 
 
-def autocast(mode: str, device: torch.device) -> torch.autocast:
-    """Without the cache of cast weights, which a CUDA graph cannot capture and one forward pass does not need."""
-    narrow = mode.startswith("amp")
-    return torch.autocast(device.type, get_mode(mode).dtype if narrow else None, narrow, cache_enabled=False)
-
-
 def training_step(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer, mode: str) -> Within:
     """A call does the forward pass, the backward pass and the update, and returns the loss. fp16 gets loss scaling."""
-    device = optimizer.param_groups[0]["params"][0].device
+    precision, device = get_mode(mode), optimizer.param_groups[0]["params"][0].device
     scaler = torch.amp.GradScaler(device.type, init_scale=1024, enabled=mode == "amp-fp16")
 
     def step() -> Tensor:
         optimizer.zero_grad()
-        with autocast(mode, device):
+        with precision.autocast(device):
             value = loss()
         scaler.scale(value).backward()
         scaler.step(optimizer)
         scaler.update()
         return value.detach()
 
-    return Within(get_mode(mode).switches, step)
+    return Within(precision.switches, step)
 
 
 def graphed(step: Within, *, warm_up: int = 3) -> Within:
