@@ -1,6 +1,12 @@
-"""Numbers as notebooks and the report write them."""
+"""Numbers, tables and JSON as notebooks, commands and the report write them."""
 
+import dataclasses
+import json
 import math
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len
 
 
 def number(value: float) -> str:
@@ -11,3 +17,35 @@ def number(value: float) -> str:
 
 def quantity(value: float, unit: str) -> str:
     return f"{number(value)}{unit}" if unit in ("", "×", "%") else f"{number(value)} {unit}"
+
+
+def printable(words: str) -> str:
+    """Control characters spelled out, so that a name from a user's file cannot steer a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in words)
+
+
+def aligned(rows: Sequence[Sequence[str]], *, left: Container[int] = (0,)) -> str:
+    """A table for a terminal. The columns whose numbers are in `left` hold words, and the others figures."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        room = " " * (widths[column] - cell_len(cell))
+        return cell + room if column in left else room + cell
+
+    return "\n".join("  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in cells)
+
+
+def as_json(data: Any) -> str:
+    """Strict JSON of plain data and dataclasses. It has no infinity or NaN, so those become "inf", "-inf" and "nan"."""
+
+    def plain(value: Any) -> Any:
+        if dataclasses.is_dataclass(value):
+            return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
+        if isinstance(value, Mapping):
+            return {key: plain(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(each) for each in value]
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(plain(data), indent=2, allow_nan=False)
