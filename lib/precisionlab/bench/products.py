@@ -32,18 +32,23 @@ class Product(Within):
         return relative_error(result[rows].double() * self.unit, a[rows].double() @ b.double())
 
 
-def operands(m: int, n: int, k: int, device: torch.device, *, seed: int = 0) -> tuple[Tensor, Tensor]:
+def operands(
+    m: int, n: int, k: int, device: torch.device, *, seed: int = 0, dtype: torch.dtype = torch.float64
+) -> tuple[Tensor, Tensor]:
     """Standard normal m×k and k×n matrices, laid out as a linear layer has them: both contiguous along k.
 
-    They are float64, so that every narrower mode pays for rounding its inputs.
+    By default they are float64, so that every narrower mode pays for rounding its inputs.
     """
     generator = torch.Generator(device).manual_seed(seed)
-    a, b = (torch.randn(rows, k, dtype=torch.float64, device=device, generator=generator) for rows in (m, n))
+    a, b = (torch.randn(rows, k, dtype=dtype, device=device, generator=generator) for rows in (m, n))
     return a, b.T
 
 
-def matmul(mode: str, a: Tensor, b: Tensor) -> Product:
-    """a @ b. fp8 and int8 scale each operand to fill their range; fp8 returns bf16, and int8 returns int32."""
+def matmul(mode: str, a: Tensor, b: Tensor, *, any_shape: bool = False) -> Product:
+    """a @ b. fp8 and int8 scale each operand to fill their range; fp8 returns bf16, and int8 returns int32.
+
+    They take only the shapes that suit both, unless `any_shape` leaves it to the call to refuse.
+    """
     found = _native(mode, a.device)
     (m, k), n = a.shape, b.shape[1]
     unit = 1.0
@@ -51,7 +56,7 @@ def matmul(mode: str, a: Tensor, b: Tensor) -> Product:
     if found.dtype.itemsize > 1:
         x, y = a.to(found.dtype), b.to(found.dtype)
         run = lambda: x @ y  # noqa: E731
-    elif k % 16 or n % 16 or m <= 16:
+    elif not any_shape and (k % 16 or n % 16 or m <= 16):
         raise ValueError(f"{mode} products need N and K to be multiples of 16, and M above 16, not {m}×{n}×{k}")
     else:
         (x, x_scale), (y, y_scale) = scaled_to(a, found.dtype), scaled_to(b.T, found.dtype)
@@ -60,6 +65,33 @@ def matmul(mode: str, a: Tensor, b: Tensor) -> Product:
         else:
             run = lambda: torch._scaled_mm(x, y.T, x_scale, y_scale, out_dtype=torch.bfloat16)  # noqa: E731
     return Product(found.switches, run, found, a, b, 2 * m * n * k / 1e12, unit)
+
+
+def matmul_with_casts(mode: str, a: Tensor, b: Tensor, size: tuple[int, int, int]) -> Within:
+    """a @ b, where each call also casts and scales both operands, and pads them to `size`, which is M, N and K.
+
+    The result is as `matmul` gives it, except that int8's is scaled back to float32.
+    """
+    found, (m, n, k) = _native(mode, a.device), size
+
+    def run() -> Tensor:
+        if found.dtype.itemsize > 1:
+            return padded(a.to(found.dtype), m, k) @ padded(b.T.to(found.dtype), n, k).T
+        (x, x_scale), (y, y_scale) = scaled_to(a, found.dtype), scaled_to(b.T, found.dtype)
+        x, y = padded(x, m, k), padded(y, n, k)
+        if found.dtype == torch.int8:
+            return torch._int_mm(x, y.T) * (x_scale * y_scale)
+        return torch._scaled_mm(x, y.T, x_scale, y_scale, out_dtype=torch.bfloat16)
+
+    return Within(found.switches, run)
+
+
+def padded(x: Tensor, rows: int, columns: int) -> Tensor:
+    """A copy of a matrix with zeros added below and on the right, or the matrix itself if none are needed."""
+    if x.shape == (rows, columns):
+        return x
+    bits = x.view(torch.int8) if x.dtype.itemsize == 1 else x  # fp8 has few kernels of its own
+    return F.pad(bits, (0, columns - x.shape[1], 0, rows - x.shape[0])).view(x.dtype)
 
 
 def conv2d(mode: str, images: Tensor, filters: Tensor) -> Product:
