@@ -288,6 +288,12 @@ def test_what_is_not_a_checkpoint(content, message, tmp_path):
         inspect_checkpoint(tmp_path)
 
 
+def test_distributed_checkpoint_is_not_taken_for_its_last_tensor(tmp_path):
+    pytest.importorskip("torch.distributed.checkpoint").save({"a": normal(3), "b": normal(4)}, checkpoint_id=tmp_path)
+    with pytest.raises(InputError, match="dcp_to_torch"):
+        inspect_checkpoint(tmp_path)
+
+
 def test_nothing_to_read(tmp_path, path):
     with pytest.raises(InputError, match="does not exist"):
         inspect_checkpoint(path)

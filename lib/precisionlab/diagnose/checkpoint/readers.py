@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import struct
 import tokenize
 import warnings
 import zipfile
@@ -33,6 +34,7 @@ _SIGNATURES = {
     "tar": rb".{257}ustar",
     "zeros": rb"\0{512}",
 }
+_ZIP64_END = 76  # bytes that may lie between a zip directory and its closing record
 _READ = "inspect reads safetensors, PyTorch, .npy and .npz files."
 # What a failed download leaves in the place of a checkpoint.
 _BROKEN = {
@@ -110,8 +112,18 @@ def _safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
 
 
 def _zip(path: Path) -> Iterator[tuple[str, Stored]]:
-    if not zipfile.is_zipfile(path):
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - (1 << 16) - 22))
+        tail = file.read()
+    if not 0 <= (end := tail.rfind(b"PK\x05\x06")) <= len(tail) - 22:
         raise EOFError("the directory at the end of its zip archive is missing")
+    # Of several archives in a row, zipfile reads only the last or fails. Its directory then lies later than it says.
+    length, start = struct.unpack_from("<LL", tail, end + 12)
+    if start != 0xFFFFFFFF and path.stat().st_size - len(tail) + end - start - length > _ZIP64_END:
+        raise InputError(
+            "holds several archives in a row, as torch.distributed.checkpoint writes. Convert its folder with "
+            "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER FILE`."
+        )
     with zipfile.ZipFile(path) as archive:
         members = {member.filename: member for member in archive.infolist()}
     if pickled := next((name for name in members if re.fullmatch(r"([^/]*/)?data\.pkl", name)), None):
