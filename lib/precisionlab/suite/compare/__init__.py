@@ -1,0 +1,1 @@
+"""`precisionlab compare`: what differs between two results folders. docs/comparing.md states the rules."""
