@@ -1,6 +1,10 @@
 import errno
 import json
 import os
+import py_compile
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,7 +13,7 @@ from rich.console import Console
 
 from precisionlab import record
 from precisionlab.errors import InputError
-from precisionlab.suite import catalogue, folder, host, report, runner
+from precisionlab.suite import bytecode, catalogue, folder, host, report, runner
 from precisionlab.suite.manifest import read_manifest
 from precisionlab.suite.parameters import overrides, parse
 from precisionlab.suite.privacy import Scrubber
@@ -146,3 +150,18 @@ def test_an_interval_decides_a_claim_only_from_one_side_of_the_limit(tmp_path, m
     monkeypatch.setenv("PRECISIONLAB_STAGING", str(tmp_path))
     record.claim_above(8, ends, 1, "", test="")
     assert json.loads((tmp_path / "records.jsonl").read_text())["verdict"] == verdict
+
+
+def test_children_share_bytecode_only_where_a_package_has_none(tmp_path, monkeypatch):
+    (tmp_path / "uncompiled.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    before = dict(os.environ)
+    with bytecode.shared("uncompiled"):
+        subprocess.run([sys.executable, "-c", "import uncompiled"], cwd=tmp_path, check=True)
+        cache = Path(os.environ["PYTHONPYCACHEPREFIX"])
+        assert list(cache.rglob("uncompiled*.pyc"))
+    assert os.environ == before and not cache.exists() and len(list(tmp_path.iterdir())) == 1
+    py_compile.compile(tmp_path / "uncompiled.py")
+    with bytecode.shared("uncompiled"):
+        assert os.environ == before

@@ -14,7 +14,7 @@ from rich.console import Console
 from precisionlab.bench import software
 from precisionlab.errors import InputError
 
-from . import catalogue, host
+from . import bytecode, catalogue, host
 from .catalogue import Notebook
 from .execution import NotebookError, execute
 from .folder import STOP_SIGNALS, Folder, locked
@@ -48,6 +48,7 @@ class _Job:
         }
 
 
+@bytecode.shared()
 def run(
     names: list[str],
     *,
