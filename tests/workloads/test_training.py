@@ -2,9 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from precisionlab.bench.census import census
 from precisionlab.errors import InputError
 from precisionlab.workloads import cnn, data_parallel, transformer
-from precisionlab.workloads.training import graphed, training_step
+from precisionlab.workloads.training import graphed, training_step, with_master_weights
 
 CPU, SMALL = torch.device("cpu"), "shufflenet_v2_x0_5"
 
@@ -104,3 +105,29 @@ def test_the_decoder_cannot_see_the_word_that_it_predicts():
     sentences = transformer.sentences(1, 8, 100)
     model(sentences), model(sentences.index_fill(1, torch.tensor(4), 999))
     assert (seen[0] != seen[1]).any(-1).flatten().tolist() == [False] * 5 + [True] * 3
+
+
+def test_master_weights_keep_the_updates_that_bf16_loses(device):
+    model = torch.nn.Linear(1, 1, bias=False, device=device)
+    torch.nn.init.ones_(model.weight)
+    optimizer = with_master_weights(model, torch.bfloat16, lambda weights: torch.optim.Adam(weights, 1e-3))
+    step = training_step(lambda: model.weight.sum(), optimizer, "bf16")
+    for _ in range(200):
+        step()
+    assert model.weight.dtype == torch.bfloat16
+    assert model.weight.item() == torch.tensor(0.8).bfloat16().item()
+
+
+@pytest.mark.gpu
+def test_a_search_is_made_for_a_convolution_that_has_run_without_one():
+    gpu = torch.device("cuda", 0)
+    layer, images = torch.nn.Conv2d(8, 8, 3, device=gpu), torch.randn(2, 8, 9, 9, device=gpu)
+
+    def launches():
+        loss = []
+        steps = (lambda: loss.append(layer(images).sum()), lambda: loss[0].backward())
+        return [census(step, gpu).launches for step in steps]
+
+    plain, searching = launches(), cnn.searched(launches, gpu)
+    assert searching[0] > plain[0] and searching[1] > plain[1]
+    assert not torch.backends.cudnn.benchmark

@@ -1,5 +1,7 @@
 """Any of torchvision's classifiers, ready to train on a batch of random images."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +48,28 @@ def training_bytes(name: str, side: int, device: torch.device) -> tuple[int, int
         raise InputError(f"{name} cannot take images of {side} × {side}. Set side=0 for its usual size.") from None
     weights, activations = (sum(each.nbytes for each in group) for group in (model.parameters(), saved.values()))
     return 4 * weights, activations  # twice one image's, for the gradients and cuDNN's workspace
+
+
+def searched(work: Callable[[], Any], device: torch.device) -> Any:
+    """Do `work` with cudnn.benchmark on, and none of cuDNN's earlier choices.
+
+    torch keeps a convolution's first choice of kernel, searched or not, for the life of the thread. So this takes a new
+    thread, and keeps the backward pass in it.
+    """
+
+    def in_thread() -> Any:
+        with (
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            return work()
+
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(in_thread).result()
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 def _network(name: str) -> nn.Module:

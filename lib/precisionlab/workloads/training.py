@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from precisionlab.bench.timing import Within
 from precisionlab.modes import get_mode
@@ -25,6 +25,24 @@ def training_step(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer, 
         return value.detach()
 
     return Within(precision.switches, step)
+
+
+def with_master_weights(
+    model: nn.Module, dtype: torch.dtype, make: Callable[[list[Tensor]], torch.optim.Optimizer]
+) -> torch.optim.Optimizer:
+    """Cast `model` to `dtype`. The optimizer that `make` builds updates float32 copies, and the model follows them."""
+    masters = [weight.detach().clone() for weight in model.parameters()]
+    optimizer, weights = make(masters), list(model.to(dtype).parameters())
+
+    def widen_gradients(*_: object) -> None:
+        wide = [torch.empty_like(master) for master in masters]
+        torch._foreach_copy_(wide, [weight.grad for weight in weights if weight.grad is not None])
+        for master, weight, gradient in zip(masters, weights, wide, strict=True):
+            master.grad, weight.grad = gradient, None
+
+    optimizer.register_step_pre_hook(widen_gradients)
+    optimizer.register_step_post_hook(lambda *_: torch._foreach_copy_([weight.data for weight in weights], masters))
+    return optimizer
 
 
 def graphed(step: Within, *, warm_up: int = 3) -> Within:

@@ -72,4 +72,4 @@ def _decode(layer: Any, *inputs: Any, **options: Any) -> Tensor:
 
 
 def _loss(hidden: Tensor, words: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(F.linear(hidden, words).flatten(0, 1), targets.flatten())
+    return F.cross_entropy(F.linear(hidden, words).flatten(0, 1).float(), targets.flatten())
