@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from precisionlab.bench.timing import measure, race
+    from precisionlab.diagnose.audit.examination import audit
+    from precisionlab.diagnose.audit.plan import Plan
     from precisionlab.diagnose.explain.verdict import explain
     from precisionlab.kernels.accurate.matmul import accurate_matmul
     from precisionlab.kernels.emulate import emulate_matmul
@@ -16,8 +18,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Format",
+    "Plan",
     "accumulate",
     "accurate_matmul",
+    "audit",
     "emulate_matmul",
     "explain",
     "get_format",
@@ -36,6 +40,8 @@ _HOMES = {
     "measure": "bench.timing",
     "race": "bench.timing",
     "precision": "modes",
+    "audit": "diagnose.audit.examination",
+    "Plan": "diagnose.audit.plan",
     "explain": "diagnose.explain.verdict",
     "accurate_matmul": "kernels.accurate.matmul",
     "emulate_matmul": "kernels.emulate",

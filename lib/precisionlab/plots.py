@@ -1,7 +1,10 @@
 """The shared look of figures: one colour for each format, a claim for a title, and labels on the lines."""
 
+import io
 import textwrap
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -10,6 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import Bbox
+
+from precisionlab.errors import InputError
 
 # Okabe and Ito's colour-blind-safe palette, extended from Paul Tol's. A mode has its format's colour.
 COLOURS = {
@@ -30,6 +35,7 @@ COLOURS |= {"fp8": COLOURS["e4m3"], "amp-bf16": COLOURS["bf16"], "amp-fp16": COL
 COLOURS |= {"ours": COLOURS["e2m3"], "tf32x3": COLOURS["e3m2"]}  # split products, never drawn beside those formats
 GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": ":", "linewidth": 1.2}  # for a bound or a baseline
 
+_IMAGES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -53,6 +59,30 @@ def chart(title: str, x: str, y: str, *, log: str = "", panels: int = 1, height:
         ax.set(xlabel=x, xscale="log" if "x" in log else "linear", yscale="log" if "y" in log else "linear")
     fig.axes[0].set_ylabel(y)
     return fig, axes
+
+
+def check_image_path(path: Path) -> None:
+    if path.suffix.lower() not in _IMAGES:
+        raise InputError(f"The chart's name has to end in one of {', '.join(_IMAGES)}, and {path.name!r} does not.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write the chart to {path}: there is no folder {path.parent}.")
+
+
+def save(draw: Callable[[], Figure], path: Path) -> None:
+    """For a figure of users' names, in which a dollar sign is not mathematics and a missing glyph needs no warning."""
+    check_image_path(path)
+    content = io.BytesIO()
+    with plt.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        fig = draw()
+        try:
+            fig.savefig(content, format=path.suffix[1:].lower(), dpi=144, bbox_inches="tight")
+        finally:
+            plt.close(fig)
+    try:
+        path.write_bytes(content.getvalue())
+    except OSError as error:
+        raise InputError(f"Cannot write the chart to {path}: {error.strerror}.") from None
 
 
 def series_colours(count: int) -> list[str]:

@@ -15,6 +15,15 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if whole else f"{value:.3g}"
 
 
+def percent(share: float) -> str:
+    """Two significant digits, or more where 100% would otherwise be claimed or passed."""
+    if not math.isfinite(share):
+        return "not finite"
+    if 0 < share < 1e-5:
+        return f"{share:.1e}"
+    return f"{100 * share:.2g}%" if share < 0.99 else f"{number(100 * share)}%" if share >= 1 else f"{share:.1%}"
+
+
 def quantity(value: float, unit: str) -> str:
     return f"{number(value)}{unit}" if unit in ("", "×", "%") else f"{number(value)} {unit}"
 

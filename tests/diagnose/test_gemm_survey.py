@@ -39,6 +39,8 @@ def brief(monkeypatch):
 @pytest.fixture
 def every_mode(monkeypatch):
     """A CPU has slow kernels for the 8-bit products, which is enough to test what surrounds them."""
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", "CPU"):
+        pytest.skip("this torch has no fp8 product for a CPU")
     missing_on = Mode.missing_on
     monkeypatch.setattr(Mode, "missing_on", lambda mode, on: missing_on(mode, on) if on.type == "cuda" else None)
 

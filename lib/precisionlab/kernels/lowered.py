@@ -45,9 +45,15 @@ class _Matmul(torch.autograd.Function):
         return for_a, for_b, None
 
 
+def product(a: Tensor, b: Tensor, mode: str) -> Tensor:
+    """a @ b in the type that the mode's kernel returns, with no backward pass and under the switches as they are."""
+    found = get_mode(mode)
+    return _product(_operand(a, found), _operand(b, found), found)
+
+
 def _switched_product(a: Tensor, b: Tensor, mode: Mode) -> Tensor:
     with mode.switches():
-        return _product(_operand(a, mode), _operand(b, mode), mode).float()
+        return product(a, b, mode.name).float()
 
 
 def _operand(x: Tensor, mode: Mode) -> tuple[Tensor, Tensor | None]:

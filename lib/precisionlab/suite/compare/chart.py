@@ -1,46 +1,26 @@
 """A comparison as an image: one bar for each figure that could be compared."""
 
-import io
 import math
 import textwrap
-import warnings
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Image
 from matplotlib.patches import Patch
 
 from precisionlab import plots, text
-from precisionlab.errors import InputError
 
 from .comparison import Comparison
 from .figures import Figure
 from .terminal import summary
 
-_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _BLUE, _RED, _, _YELLOW = plots.series_colours(4)
 _COLOURS = {"worse": _RED, "better": _BLUE, "changed": _YELLOW, "noise": "0.65"}
 _LONGEST = 1000  # per cent. A longer bar, such as one from zero, ends here, and its label tells the rest.
 
 
 def save_chart(comparison: Comparison, path: Path | str) -> None:
-    path, content = Path(path), io.BytesIO()
-    if (suffix := path.suffix.lower()) not in _SUFFIXES:
-        raise InputError(f"The chart's name has to end in one of {', '.join(_SUFFIXES)}, and {path.name!r} does not.")
-    # Names come from the folders: a dollar sign is not mathematics, and a missing glyph is not worth a warning.
-    with plt.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")
-        image = _draw(comparison)
-        try:
-            image.savefig(content, format=suffix[1:], dpi=144, bbox_inches="tight")
-        finally:
-            plt.close(image)
-    try:
-        path.write_bytes(content.getvalue())
-    except OSError as error:
-        cause = f"there is no folder {path.parent}" if isinstance(error, FileNotFoundError) else error.strerror
-        raise InputError(f"Cannot write the chart to {path}: {cause}.") from None
+    plots.save(lambda: _draw(comparison), Path(path))
 
 
 def _draw(found: Comparison) -> Image:

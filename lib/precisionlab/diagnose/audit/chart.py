@@ -1,0 +1,44 @@
+"""The figure of an audit: the error after each layer."""
+
+import math
+import os
+
+from matplotlib.figure import Figure
+
+from precisionlab import plots
+from precisionlab.modes import MODES
+from precisionlab.text import printable
+
+from .report import Audit
+from .thresholds import SAFE
+
+_MOST_TICKS = 10
+
+
+def error_by_layer(audit: Audit) -> Figure:
+    outcomes = {mode: outcome for mode, outcome in audit.modes.items() if any(outcome.layers.values())}
+    names = [*dict.fromkeys(name for outcome in outcomes.values() for name in outcome.layers if name), ""]
+    safe = list(audit.verdicts.values()).count(SAFE)
+    title = f"{safe} of {len(audit.verdicts)} modes {'is' if safe == 1 else 'are'} safe for this model"
+    fig, ax = plots.chart(title, "", "relative error after each layer", log="y", height=4.6)
+    limit = audit.thresholds.output[0]
+    top = 3 * max([limit, 1e-6, *(e for each in outcomes.values() for e in each.layers.values() if math.isfinite(e))])
+    for mode, outcome in outcomes.items():
+        errors, colour = [outcome.layers.get(name) or math.nan for name in names], plots.COLOURS[mode]
+        marker = "o" if len(names) < 30 else ""
+        ax.plot(errors, linestyle="--" if MODES[mode].mixed else "-", marker=marker, color=colour, label=outcome.label)
+        if math.inf in errors:
+            ax.plot(errors.index(math.inf), top, "X", color=colour, markersize=9)
+            ax.set_title("A cross marks the first infinity or NaN")
+    ax.axhline(limit, **plots.GUIDE, label="limit for outputs")
+    ticks = range(len(names) - 1, -1, -math.ceil(len(names) / _MOST_TICKS))
+    shared = os.path.commonprefix([names[tick] for tick in ticks[1:]]).rpartition(".")[0]
+    labels = [_shortened(names[tick].removeprefix(f"{shared}.")) or "output" for tick in ticks]
+    ax.set_xlabel(f"in {_shortened(shared)}" * bool(shared), parse_math=False)
+    ax.set_xticks(ticks, labels, rotation=35, ha="right", fontsize=8, parse_math=False)
+    plots.label_lines(ax)
+    return fig
+
+
+def _shortened(name: str) -> str:
+    return printable(name if len(name) <= 32 else f"…{name[-31:]}")

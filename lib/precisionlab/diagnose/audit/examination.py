@@ -1,0 +1,193 @@
+"""`audit`: for each mode the verdict, its causes, a plan that mends it, and what it buys."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precisionlab.bench import hardware
+from precisionlab.errors import InputError
+from precisionlab.modes import MODES, get_mode
+
+from . import causes, updates
+from .causes import Cause
+from .cost import Costs
+from .plan import Plan
+from .report import Audit, Finding, Outcome
+from .search import Search, share_kept
+from .sites import Site
+from .subject import Subject
+from .thresholds import DEGRADED, SAFE, SKIPPED, Thresholds, worst
+from .trial import Bench, OutputError, Trial
+
+DEFAULT_MODES = ("fp32", "tf32", "amp-bf16", "amp-fp16", "bf16", "fp16", "fp16-acc", "fp8")
+_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+_WORTH_IT = 1.05
+
+
+def audit(
+    model: nn.Module,
+    inputs: Any,
+    modes: str | Iterable[str] | None = None,
+    loss: Callable[[Any], Tensor] | None = None,
+    optimizer: updates.MakeOptimizer | None = None,
+    *,
+    thresholds: Mapping[str, Any] | None = None,
+    error: OutputError | None = None,
+    keep: Iterable[str] = (),
+    plan: bool = True,
+    speed: bool = True,
+) -> Audit:
+    """Run `model` in each precision mode against float64, and leave it as it was. docs/audit.md has the details.
+
+    `inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. `loss` maps the output to one number, and
+    `optimizer` maps a list of parameters to an optimizer. `error(found, exact)` replaces the relative error of an
+    output. `keep` names modules to hold in float32. `plan` and `speed` turn the search for a plan and the timing off.
+    """
+    names, limits = mode_names(modes), Thresholds.of(thresholds)
+    kept = (keep,) if isinstance(keep, str) else tuple(keep)
+    if optimizer is not None and (loss is None or not callable(optimizer)):
+        raise InputError("optimizer needs a loss, and must be a function such as lambda weights: Adam(weights, 1e-3).")
+    with torch.inference_mode(False):
+        subject = Subject(model, inputs, loss)
+        Plan("fp32", kept).check(model)
+        try:
+            examination = _Examination(Bench(subject, limits, error), optimizer, search=plan)
+        except _OUT_OF_MEMORY:
+            raise InputError(
+                "The float64 reference does not fit in memory. Use a smaller batch, or fewer layers."
+            ) from None
+        for name in names:
+            examination.examine(Plan(name, kept if name not in ("fp64", "fp32") else ()))
+        return examination.report(speed=speed)
+
+
+def mode_names(modes: str | Iterable[str] | None) -> list[str]:
+    try:
+        names = [
+            get_mode(name).name
+            for name in ([modes] if isinstance(modes, str) else DEFAULT_MODES if modes is None else modes)
+        ]
+    except ValueError as unknown:
+        raise InputError(str(unknown)) from None
+    if not names:
+        raise InputError("modes is empty. Leave it out to audit them all.")
+    return list(dict.fromkeys(names))
+
+
+class _Examination:
+    def __init__(self, bench: Bench, optimizer: updates.MakeOptimizer | None, *, search: bool) -> None:
+        self.bench, self.subject, self.optimizer, self.search = bench, bench.subject, optimizer, search
+        self.findings: list[Finding] = []
+        self.modes: dict[str, Outcome] = {}
+        self.repairs: dict[str, Outcome] = {}
+        self._float32_is_safe: bool | None = None
+
+    def examine(self, plan: Plan) -> None:
+        if plan.mode == "int8":
+            self.modes[plan.mode] = Outcome(plan, SKIPPED, note="it needs a calibrated model, which is not made here")
+            return
+        try:
+            self._examine(plan)
+        except _OUT_OF_MEMORY:
+            self.modes.setdefault(plan.mode, Outcome(plan, SKIPPED, note="it ran out of memory"))
+
+    def _examine(self, plan: Plan) -> None:
+        trial = self.bench.measure(plan)
+        wide = trial.verdict != SAFE and not self.float32_is_safe()
+        diagnosis = self.bench.diagnose(trial, wide=wide)
+        found = [(suspect.site, suspect.cause, harmful) for suspect, harmful in diagnosis.suspects]
+        outcome = self._outcome(trial)
+        outcome = replace(
+            outcome, verdict=worst(trial.verdict, DEGRADED if diagnosis.is_sure else SAFE), layers=diagnosis.layers
+        )
+        mendable = outcome.verdict != SAFE and not wide
+        if self.optimizer and trial.gradients and trial.gradient_error != math.inf:
+            step = updates.examine(self.subject, plan, trial.gradients, self.optimizer, self.bench.thresholds.updates)
+            found, mendable = found + step.causes, mendable and step.verdict == SAFE
+            outcome = replace(
+                outcome,
+                verdict=worst(outcome.verdict, step.verdict),
+                updates_lost=step.lost,
+                decay_lost=step.decay_lost,
+            )
+        self.modes[plan.mode] = outcome
+        self.findings += [_finding(plan.mode, *each) for each in found]
+        repair = Search(self.bench, plan, diagnosis).safe_trial() if mendable and self.search else None
+        if repair and (not self.optimizer or self._steps_safely(repair)):
+            self.repairs[plan.mode] = self._outcome(repair)
+
+    def _steps_safely(self, trial: Trial) -> bool:
+        assert self.optimizer
+        limits = self.bench.thresholds.updates
+        return updates.examine(self.subject, trial.plan, trial.gradients, self.optimizer, limits).verdict == SAFE
+
+    def float32_is_safe(self) -> bool:
+        if self._float32_is_safe is None:
+            known = self.modes.get("fp32") or self.bench.measure(Plan("fp32"), briefly=True)
+            self._float32_is_safe = known.verdict == SAFE
+        return self._float32_is_safe
+
+    def _outcome(self, trial: Trial) -> Outcome:
+        return Outcome(
+            trial.plan,
+            trial.verdict,
+            emulated=bool(MODES[trial.plan.mode].missing_on(self.subject.device)),
+            error=trial.error if trial.errors else None,
+            gradient_error=trial.gradient_error,
+            loss_scales=trial.loss_scales,
+            share_kept=share_kept(self.subject.model, trial.plan),
+        )
+
+    def report(self, *, speed: bool) -> Audit:
+        recommended = None
+        if speed:
+            costs = Costs(self.subject)
+            for outcomes in (self.modes, self.repairs):
+                outcomes.update({mode: _timed(outcome, costs) for mode, outcome in outcomes.items()})
+            recommended = self._fastest_safe()
+        return Audit(
+            model=type(self.subject.model).__name__,
+            device=hardware.describe(self.subject.device)["name"],
+            reference=self.bench.reference,
+            thresholds=self.bench.thresholds,
+            verdicts={mode: outcome.verdict for mode, outcome in self.modes.items()},
+            findings=self.findings,
+            modes=self.modes,
+            repairs=self.repairs,
+            recommended=recommended,
+            notes=list(dict.fromkeys(self.bench.notes)),
+        )
+
+    def _fastest_safe(self) -> Plan | None:
+        """float32 is left only for a gain that is beyond noise."""
+        outcomes = [*self.modes.values(), *self.repairs.values()]
+        speeds = {each.plan: each.speedup for each in outcomes if each.verdict == SAFE and each.speedup}
+        if self.float32_is_safe():
+            speeds = {plan: speedup for plan, speedup in speeds.items() if speedup.low > _WORTH_IT}
+        return max(
+            speeds, key=lambda plan: speeds[plan].value, default=Plan("fp32") if self.float32_is_safe() else None
+        )
+
+
+def _timed(outcome: Outcome, costs: Costs) -> Outcome:
+    if outcome.emulated or outcome.error is None:
+        return outcome
+    try:
+        cost = costs.of(outcome.plan)
+    except Exception as error:  # the verdicts are worth having without it
+        cost = f"timing it raised {causes.in_words(error)}"
+    if isinstance(cost, str):
+        return replace(outcome, note=cost)
+    return replace(outcome, speedup=cost[0], memory_bytes=cost[1])
+
+
+def _finding(mode: str, site: Site, cause: Cause, harmful: bool) -> Finding:
+    place = causes.describe(site) + f" ({site.source})" * bool(site.source)
+    message = f"{cause.kind} at {place}: {cause.detail} {cause.fix}"
+    return Finding(
+        mode, site.module, site.op, cause.kind, message, site.source, site.code, cause.detail, cause.fix, harmful
+    )
