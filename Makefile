@@ -19,7 +19,7 @@ help:
 	@echo "make lab       open the notebooks in JupyterLab"
 	@echo "make test      lint, type-check, and test the library and every notebook on the CPU"
 	@echo "make test-gpu  run the tests that need a GPU"
-	@echo "make bench     time the library's CPU code against its rivals"
+	@echo "make bench     measure the speed and memory of the library's CPU code"
 	@echo "make setup     only prepare .venv"
 	@echo "make wheels    collect what an offline host lacks (PYTHON_VERSION=3.12, HAS=freeze.txt)"
 
