@@ -11,7 +11,7 @@ EXTRAS =
 VENV = .venv/bin/python
 PREPARE = "$(PYTHON)" tools/environment.py --wheels "$(WHEELS)" --torch-index "$(TORCH_INDEX)" --extras
 
-.PHONY: help run doctor lab test test-gpu bench setup wheels python
+.PHONY: help run doctor lab test test-gpu bench setup wheels readme python
 
 help:
 	@echo "make run       run the notebooks and write results/ (ARGS='03 --resume', WHEELS=dir)"
@@ -20,6 +20,7 @@ help:
 	@echo "make test      lint, type-check, and test the library and every notebook on the CPU"
 	@echo "make test-gpu  run the tests that need a GPU"
 	@echo "make bench     measure the speed and memory of the library's CPU code"
+	@echo "make readme    bring the README's figures into line with results/"
 	@echo "make setup     only prepare .venv"
 	@echo "make wheels    collect what an offline host lacks (PYTHON_VERSION=3.12, HAS=freeze.txt)"
 
@@ -53,6 +54,9 @@ test-gpu: python
 bench: python
 	@$(PREPARE) test
 	@for script in benchmarks/*.py; do $(VENV) $$script || exit 1; done
+
+readme: setup
+	@$(VENV) tools/readme.py
 
 wheels: python
 	@"$(PYTHON)" tools/wheels.py "$(or $(WHEELS),wheels)" --python-version "$(PYTHON_VERSION)" \

@@ -1,7 +1,19 @@
+import dataclasses
+import os
 import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import nbformat
 import pytest
+import readme
+import typer
+
+from precisionlab import cli
+from precisionlab.suite import catalogue, parameters
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,3 +33,46 @@ def test_examples_run(page):
 def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_commands_in_the_docs_are_well_formed():
+    lines = [line for page in PAGES for line in re.findall(r"^precisionlab .*", page.read_text(), re.MULTILINE)]
+    commands, used = typer.main.get_command(cli.app).commands, set()
+    for line in lines:
+        _, name, *arguments = shlex.split(line, comments=True)
+        given = commands[name].make_context(name, arguments).params
+        if name == "run":
+            parameters.overrides(list(given["settings"] or ()), catalogue.select(list(given["notebooks"] or ())))
+        used.add(name)
+    assert used >= set(commands) - {"doctor"}
+
+
+def test_the_job_array_gives_each_task_a_folder_and_resumes_it(tmp_path):
+    (script,) = re.findall(r"^```bash\n(.*?)^```", (ROOT / "docs/running.md").read_text(), re.DOTALL | re.MULTILINE)
+    (program := tmp_path / ".venv/bin/precisionlab").parent.mkdir(parents=True)
+    program.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m precisionlab "$@"\n')
+    program.chmod(0o755)
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("1")]), tmp_path / "tiny.ipynb")
+
+    def task(number):
+        variables = os.environ | {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": number}
+        command = ["bash", "-c", script, "job", "tiny.ipynb"]
+        return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=True).stdout
+
+    with ThreadPoolExecutor() as pool:
+        assert all("tiny: ok" in said for said in pool.map(task, "01"))
+    assert "up to date" in task("1")
+    assert sorted(path.parent.name for path in tmp_path.glob("results/local/*/index.html")) == ["7-0", "7-1"]
+
+
+def test_the_readme_agrees_with_the_results_and_the_notebooks():
+    written = (ROOT / "README.md").read_text()
+    assert written == readme.refreshed(written), "Run `make readme`."
+    assert readme.refreshed(re.sub(r"\*\*\d", "**9", written)) == written
+
+
+def test_a_result_that_is_older_than_its_notebook_is_marked():
+    notebook = catalogue.select(["01"])[0]
+    run = {notebook.name: {"status": "ok", "seconds": 8.0, "digest": {"notebook": notebook.digest}}}
+    assert "older" not in readme.result_cell(notebook, "card", run)
+    assert "older" in readme.result_cell(dataclasses.replace(notebook, text=notebook.text + "."), "card", run)

@@ -8,7 +8,6 @@ import torch
 import precisionlab as pl
 from precisionlab.bench import cublas, products
 from precisionlab.modes import MODES
-from precisionlab.numerics.tensor_core import BY_CAPABILITY
 
 DATA = {
     "normal": torch.randn,
@@ -244,7 +243,8 @@ def test_this_cards_own_products(mode, shape):
 
 @pytest.mark.gpu
 def test_this_card_is_named():
-    gpu = BY_CAPABILITY.get(torch.cuda.get_device_capability())
+    generations = {(7, 0): "v100", (8, 0): "a100", (8, 9): "ada", (9, 0): "h100", (10, 0): "b200"}
+    gpu = generations.get(torch.cuda.get_device_capability())
     if reason := cublas.missing("fp16", "fp32", torch.device("cuda")) or (not gpu and "this card has no row"):
         pytest.skip(reason)
     a, b = (x.cuda() for x in operands(2048, 2048, 1024))

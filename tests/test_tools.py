@@ -53,3 +53,12 @@ def test_an_offline_host_may_lack_only_what_the_model_notebooks_need(monkeypatch
     assert "Warning" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="papermill"):
         environment.install_offline(["transformers>=4.56", "papermill"], tmp_path)
+
+
+def test_a_users_own_venv_is_not_replaced(tmp_path, monkeypatch):
+    (tmp_path / "precious.txt").write_text("mine")
+    monkeypatch.setattr(environment, "VENV", tmp_path)
+    monkeypatch.setattr(environment, "_STAMP", tmp_path / "ready.json")
+    with pytest.raises(SystemExit, match="not made by make"):
+        environment.prepare([], None, "")
+    assert (tmp_path / "precious.txt").read_text() == "mine"

@@ -40,7 +40,11 @@ def host_packages() -> list[str]:
 
 
 def create() -> None:
+    if VENV.exists() and any(VENV.iterdir()) and not _STAMP.exists():
+        sys.exit("Error: .venv was not made by make, and it would be replaced. Move it or delete it.")
     shutil.rmtree(VENV, ignore_errors=True)
+    VENV.mkdir(exist_ok=True)
+    _STAMP.write_text("{}")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", VENV], check=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(VENV)}))
     # lib/ goes on the path as it is, because installing it would need a build backend from the network.
@@ -109,7 +113,7 @@ def install_offline(needed: list[str], wheels: Path) -> None:
         lack = f"neither this Python nor {wheels} has {', '.join(missing)}"
         if set(map(name_of, missing)) - FOR_MODELS:
             sys.exit(f"Error: {lack}. {again}")
-        print(f"Warning: {lack}, so some of notebooks 08 to 11 will fail. {again}")
+        print(f"Warning: {lack}, so some of notebooks 08 to 12 will fail. {again}")
 
 
 def install_online(needed: list[str], torch_index: str) -> None:

@@ -17,6 +17,10 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def needed(module: str, advice: str) -> Any:
     """Import a package that an offline host may lack, or may have in a build that does not match its torch."""
     try:

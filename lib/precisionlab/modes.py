@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from precisionlab.errors import suggestion
+from precisionlab.errors import InputError, suggestion
 from precisionlab.switches import switched
 
 
@@ -63,7 +63,7 @@ def get_mode(name: str) -> Mode:
     if (mode := MODES.get(str(name).strip().lower().replace("_", "-"))) is not None:
         return mode
     hint = suggestion(str(name), MODES)
-    raise ValueError(f"Unknown precision mode {name!r}.{hint} Use one of {', '.join(MODES)}.")
+    raise InputError(f"Unknown precision mode {name!r}.{hint} Use one of {', '.join(MODES)}.")
 
 
 def precision(mode: str) -> AbstractContextManager[None]:

@@ -13,7 +13,7 @@ import re
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_type_hints
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -53,6 +53,9 @@ def headline(
     featured: bool = False,
 ) -> None:
     """Add a row to headlines.csv. A `value` with `.low` and `.high` has an interval. `featured` opens the report."""
+    for option, word in {"kind": kind, "measures": measures, "better": better}.items():
+        if word not in (allowed := get_args(get_type_hints(headline)[option])):
+            raise ValueError(f"{option} must be one of {', '.join(allowed)}, not {word!r}")
     number = float(value)
     low, high = float(getattr(value, "low", number)), float(getattr(value, "high", number))
     if not all(map(math.isfinite, (number, low, high))):

@@ -16,12 +16,23 @@ def number(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Two significant digits, or more where 100% would otherwise be claimed or passed."""
+    """Two significant digits, and more near 100%, which is not claimed for anything less."""
     if not math.isfinite(share):
         return "not finite"
     if 0 < share < 1e-5:
         return f"{share:.1e}"
-    return f"{100 * share:.2g}%" if share < 0.99 else f"{number(100 * share)}%" if share >= 1 else f"{share:.1%}"
+    if 0.99 <= share < 1:
+        return f"{min(share, 0.999):.1%}"
+    return f"{100 * share:.2g}%" if share < 1 else f"{number(100 * share)}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int | None) -> str:
+    shown = names[:most]
+    return ", ".join(shown) + (f" and {len(names) - len(shown):,} more" if len(shown) < len(names) else "")
 
 
 def quantity(value: float, unit: str) -> str:

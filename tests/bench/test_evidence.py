@@ -76,3 +76,12 @@ def test_known_cases(mode, verdict):
     assert (
         evidence.gather(products.matmul(mode, *products.operands(2048, 2048, 2048, device)), device).verdict == verdict
     )
+
+
+@pytest.mark.gpu
+def test_an_fp8_product_of_one_row_has_a_fingerprint():
+    gpu = torch.device("cuda", 0)
+    if reason := MODES["fp8"].missing_on(gpu):
+        pytest.skip(reason)
+    product = products.matmul("fp8", *products.operands(1, 256, 256, gpu), any_shape=True)
+    assert evidence.gather(product, gpu).fingerprint is True

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from precisionlab import text
-from precisionlab.bench import evidence, products
+from precisionlab.bench import evidence, hardware, products
 from precisionlab.bench.timing import Race, Timing
-from precisionlab.diagnose.gemm import memory, pace, padding, report, trials
+from precisionlab.diagnose.gemm import pace, padding, report, trials
 from precisionlab.diagnose.gemm.pace import seconds_per_call
 from precisionlab.diagnose.gemm.shapes import Shape
 from precisionlab.diagnose.gemm.survey import DEFAULT_MODES, survey
@@ -175,8 +175,8 @@ def test_a_shape_too_large_is_refused_before_any_is_allocated(monkeypatch, devic
 def test_a_container_limits_the_free_memory(monkeypatch, tmp_path):
     (tmp_path / "unlimited").write_text("max\n")
     (tmp_path / "tight").write_text("1000\n")
-    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / name for name in ("absent", "unlimited", "tight")])
-    assert memory.bytes_free(CPU) == 0
+    monkeypatch.setattr(hardware, "_CONTAINER_LIMITS", [tmp_path / name for name in ("absent", "unlimited", "tight")])
+    assert hardware.bytes_free(CPU) == 0
 
 
 def test_running_out_of_memory_costs_only_that_shape(monkeypatch):
@@ -209,7 +209,7 @@ def test_evidence_reaches_every_trial_and_the_report(monkeypatch, every_mode):
     monkeypatch.setattr(evidence, "gather", lambda *given: evidence.Evidence(names=True, speed=True))
     shape = dataclasses.replace(found.shapes[0], modes=trials.with_evidence((1, 16, 16), found.shapes[0].modes, CPU))
     assert shape.modes["int8"].padded.tensor_cores == "yes"
-    assert "unknown (yes NS, no F)" in report.describe("", [shape], {}, on_gpu=True)  # a CPU's fp8 fingerprint
+    assert "yes (NS)" in report.describe("", [shape], {}, on_gpu=True)
 
 
 @pytest.mark.gpu

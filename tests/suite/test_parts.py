@@ -165,3 +165,13 @@ def test_children_share_bytecode_only_where_a_package_has_none(tmp_path, monkeyp
     py_compile.compile(tmp_path / "uncompiled.py")
     with bytecode.shared("uncompiled"):
         assert os.environ == before
+
+
+def test_a_name_that_is_also_a_word_is_still_taken_out_of_an_error(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "mark")
+    assert Scrubber("a question mark").strictly("denied for user mark") == "denied for user USER"
+
+
+def test_a_headline_that_compare_could_not_judge_is_refused():
+    with pytest.raises(ValueError, match="measures must be one of speed, numerics"):
+        record.headline("key", 1.0, "label", measures="time")

@@ -3,8 +3,8 @@
 import re
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -93,7 +93,9 @@ def _product_fingerprint(product: products.Product) -> bool | None:
     mode = product.mode
     if mode.dtype in (torch.float64, torch.int8):
         return None
-    build = products.conv2d if product.a.ndim == 4 else products.matmul
+    build: Callable[..., products.Product] = (
+        products.conv2d if product.a.ndim == 4 else partial(products.matmul, any_shape=True)
+    )
     return fingerprint(lambda a, b: build(mode.name, a, b)(), product.a, product.b)
 
 
@@ -127,16 +129,16 @@ def read_counter(tensor_percent: float, sm_percent: float) -> bool | None:
 
 def activity(fn: Function, device: torch.device) -> tuple[float, float] | None:
     """The percentage of time that tensor cores and that SMs are active while `fn` runs, where the card can tell."""
-    context, bare = (fn.context, fn.fn) if isinstance(fn, Within) else (nullcontext, fn)
+    work = Within.of(fn)
 
     def load() -> None:
         deadline, calls = time.perf_counter() + 0.15, 1
         while (began := time.perf_counter()) < deadline:
             for _ in range(calls):
-                bare()
+                work.fn()
             torch.cuda.synchronize(device)
             calls *= 2 if time.perf_counter() - began < 0.01 else 1
 
     card = hardware.card(device)
-    with context():
+    with work.context():
         return card.activity(load) if card.processes() <= 1 else None  # the counter cannot tell whose work it sees

@@ -12,7 +12,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -22,13 +21,12 @@ from typing import Any
 
 import joblib
 import numpy as np
-import psutil
 import torch
 import torch.nn.functional as F
 
 from precisionlab.numerics.errors import relative_error
 
-from . import hardware, software
+from . import hardware, nvml, software
 from .timing import measure
 
 _BYTES_EACH = 1.5 * 2**30  # what one process may take, of the host's memory and of the GPU's
@@ -52,10 +50,7 @@ def run_trials(trials: Sequence[Trial], device: torch.device, size: int) -> list
 
     The product is of two size × size matrices. JAX trials have no convolution, and their times include a wait.
     """
-    free = psutil.virtual_memory().available
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free = min(free, torch.cuda.mem_get_info(device)[0])
+    free = min(map(hardware.bytes_free, {torch.device("cpu"), device}))
     at_once = max(1, min(4 * joblib.cpu_count(), int(free / (_BYTES_EACH + 32 * size**2))))
     order = sorted(range(len(trials)), key=lambda i: trials[i].family)
     results: dict[int, dict[str, Any]] = {}
@@ -71,14 +66,10 @@ def run_trials(trials: Sequence[Trial], device: torch.device, size: int) -> list
             for family, parent, found in zip(families, parents, errors, strict=True):
                 for i, error, times in zip(family, found, parent.answer(ask=True), strict=True):
                     results[i] = error if "failure" in error else error | times
-        _wait_until(lambda: card.processes() <= others)  # killed trials are slow to leave, and look like other users
+        nvml.wait_until(
+            lambda: card.processes() <= others, 10
+        )  # killed trials are slow to leave, and look like other users
     return [results[i] for i in range(len(trials))]
-
-
-def _wait_until(done: Callable[[], bool], seconds: float = 10) -> None:
-    deadline = time.monotonic() + seconds
-    while not done() and time.monotonic() < deadline:
-        time.sleep(0.05)
 
 
 class _Parent:

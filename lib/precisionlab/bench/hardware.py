@@ -17,9 +17,11 @@ from typing import Any
 import psutil
 import torch
 
-from precisionlab.errors import InputError
+from precisionlab.errors import InputError, first_line
 
 from . import nvml
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class DeviceError(InputError):
@@ -49,7 +51,7 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
             torch.cuda.set_device(index)
             torch.ones(1, device="cuda").add_(1).item()
         except RuntimeError as error:
-            raise DeviceError(f"torch {torch.__version__} cannot run on this GPU: {_first_line(error)}") from None
+            raise DeviceError(f"torch {torch.__version__} cannot run on this GPU: {first_line(error)}") from None
     return torch.device("cuda", index)
 
 
@@ -78,12 +80,8 @@ def _why_no_cuda(hidden: bool) -> str:
         torch.cuda.init()
         cause = ""
     except RuntimeError as error:
-        cause = f" torch says: {_first_line(error).split('. ')[0].rstrip('.')}."
+        cause = f" torch says: {first_line(error).split('. ')[0].rstrip('.')}."
     return f"{start} needs a driver for CUDA {torch.version.cuda}, and the machine has {driver}.{cause}"
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def uuid_of(device: torch.device) -> str | None:
@@ -129,11 +127,20 @@ def has_tensor_cores(device: torch.device) -> bool:
     )
 
 
-def fitting_size(size: int, bytes_needed: Callable[[int], float], device: torch.device) -> int:
-    """Halve `size` until what it needs fits in two thirds of the free memory."""
+def bytes_free(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for limit in _CONTAINER_LIMITS:  # psutil sees the whole host
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
+    return max(free, 0)
+
+
+def fitting_size(size: int, bytes_needed: Callable[[int], float], device: torch.device) -> int:
+    """Halve `size` until what it needs fits in two thirds of the free memory."""
+    free = bytes_free(device)
     while size > 1 and bytes_needed(size) > free * 2 / 3:
         size //= 2
     return size
@@ -145,8 +152,6 @@ class Peaks:
 
     plain: dict[str, float]  # without tensor cores
     tensor: dict[str, float]
-    memory_gb_per_s: float
-    checked: str  # yes, partly or unchecked: whether the figures were confirmed against a published copy
 
     def of(self, mode: str) -> float | None:
         return self.tensor.get(mode) or self.plain.get(mode)
@@ -169,8 +174,9 @@ def peaks_by_name(name: str) -> Peaks | None:
     lines = Path(__file__).with_name("peaks.csv").read_text().splitlines()
     for row in csv.DictReader(line for line in lines if not line.startswith("#")):
         if name in row.pop("names").split("|"):
-            checked, memory = row.pop("checked"), float(row.pop("memory"))
-            rates = {column: float(rate) for column, rate in row.items() if rate}
+            rates = {
+                column: float(rate) for column, rate in row.items() if rate and column not in ("checked", "memory")
+            }
             tensor = {column.removeprefix("tensor "): rate for column, rate in rates.items() if " " in column}
-            return Peaks({column: rate for column, rate in rates.items() if " " not in column}, tensor, memory, checked)
+            return Peaks({column: rate for column, rate in rates.items() if " " not in column}, tensor)
     return None

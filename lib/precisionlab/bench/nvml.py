@@ -142,3 +142,10 @@ def mean_watts(readings: list[Reading]) -> float | None:
     """Power from the energy counter, between its first and last step. A window cut anywhere else is a step out."""
     steps = [(now.at, now.joules) for then, now in pairwise(readings) if now.joules and now.joules != then.joules]
     return (steps[-1][1] - steps[0][1]) / (steps[-1][0] - steps[0][0]) if len(steps) > 2 else None
+
+
+def wait_until(done: Callable[[], bool], seconds: float) -> None:
+    """A process that has ended takes a moment to leave the card."""
+    deadline = time.monotonic() + seconds
+    while not done() and time.monotonic() < deadline:
+        time.sleep(0.05)

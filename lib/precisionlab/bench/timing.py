@@ -1,5 +1,6 @@
 """`measure` and `race`: how long does it take, and how sure are we?"""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -23,6 +24,10 @@ class Within:
 
     context: Callable[[], AbstractContextManager[Any]]
     fn: Callable[[], Any]
+
+    @staticmethod
+    def of(fn: Function) -> "Within":
+        return fn if isinstance(fn, Within) else Within(nullcontext, fn)
 
     def __call__(self) -> Any:
         with self.context():
@@ -100,7 +105,9 @@ def race(
     if not (tolerance > 0 and seconds > 0 and min_samples >= 1):
         raise ValueError("tolerance, max_seconds and min_samples must be positive")
 
-    where = None if device is None or device == "auto" else torch.device(device)
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", named := str(device or "auto").lower()):
+        raise ValueError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
+    where = None if named == "auto" else torch.device(named)
     if where is not None and where.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"Cannot time on {where}: torch sees no GPU.")
     with torch.cuda.device(where) if where is not None and where.type == "cuda" else nullcontext():
@@ -117,8 +124,8 @@ class _Lane:
     """One rival's stopwatch, and what has been read from it."""
 
     def __init__(self, fn: Function, device: torch.device | None, cache: str, launch: str, load: str) -> None:
-        self.context: Callable[[], AbstractContextManager[Any]]
-        self.context, fn = (fn.context, fn.fn) if isinstance(fn, Within) else (nullcontext, fn)
+        work = Within.of(fn)
+        self.context, fn = work.context, work.fn
         self.samples: list[float] = []
         self.readings: list[nvml.Reading] = []
         self.metered_watts: list[float] = []

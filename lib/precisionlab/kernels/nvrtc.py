@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precisionlab.errors import first_line
+
 HOPPER = (9, 0)
 
 
@@ -24,8 +26,10 @@ def missing() -> str | None:
         return "needs a CUDA build of torch, which brings the compiler"
     try:
         Program("#include <cuda_fp16.h>").cubin((8, 0))
-    except (ImportError, OSError, RuntimeError):
+    except ImportError:
         return f"needs NVIDIA's bindings: pip install 'cuda-bindings=={torch.version.cuda.split('.')[0]}.*'"
+    except (OSError, RuntimeError) as error:
+        return f"NVIDIA's compiler does not work here: {first_line(error)}"
     return None
 
 

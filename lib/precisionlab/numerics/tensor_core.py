@@ -26,7 +26,6 @@ GENERATIONS = {
     "h200": (_HOPPER | {"fp8": (32, 13, 13)}, {"fp32": -133, "fp16": -21}),
     "b200": (_HOPPER | {"fp8": (32, 25, 23)}, {"fp32": -133, "fp16": -21}),
 }
-BY_CAPABILITY = {(7, 0): "v100", (8, 0): "a100", (8, 9): "ada", (9, 0): "h100", (10, 0): "b200"}
 _KINDS = {FORMATS[name]: name for name in ("fp16", "bf16", "tf32")} | {FORMATS["e4m3"]: "fp8", FORMATS["e5m2"]: "fp8"}
 
 

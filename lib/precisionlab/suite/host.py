@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -30,11 +29,10 @@ class Host:
         return "-".join(word for word in words if word not in ("nvidia", "tesla", "geforce")) or "gpu"
 
     def other_user(self) -> str | None:
-        """Signs that someone else is on the card. A kernel that has just ended takes a moment to leave it."""
-        card, deadline = nvml.Card(self.uuid), time.monotonic() + 2
-        while (signs := card.in_use()) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return signs
+        """Signs that someone else is on the card."""
+        card = nvml.Card(self.uuid)
+        nvml.wait_until(lambda: not card.in_use(), 2)
+        return card.in_use()
 
 
 def probe(device: str) -> Host:

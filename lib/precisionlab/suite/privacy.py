@@ -28,6 +28,7 @@ class Scrubber:
         with suppress(OSError, KeyError):
             names[getpass.getuser()] = "USER"
         patterns = {re.compile(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])"): to for name, to in names.items() if name}
+        self._all_names = patterns
         self._names = {pattern: to for pattern, to in patterns.items() if not pattern.search(vocabulary)}
         # Paths that are known in full are found even if they hold spaces or have a single part.
         paths = {str(path).rstrip("/") for path in known_paths if str(path).startswith("/")}
@@ -40,6 +41,13 @@ class Scrubber:
         if isinstance(value, list | tuple):
             return [self(item) for item in value]
         return self._text(value) if isinstance(value, str) else value
+
+    def strictly(self, text: str) -> str:
+        """For an error, which is where a name is likely to be the name."""
+        text = self._text(text)
+        for pattern, replacement in self._all_names.items():
+            text = pattern.sub(replacement, text)
+        return text
 
     def _text(self, text: str) -> str:
         text = _SERIAL.sub("GPU", _COLOUR.sub("", text))

@@ -147,8 +147,8 @@ def _report_failure(job: _Job, entry: Entry, error: BaseException, folder: Folde
         message = f"Its results could not be written: {error.strerror or error}."
     kept = " Its previous result is kept." if good_result(folder.entries.get(name, {})) else ""
     try:
-        cause = job.scrub({"error": message, "details": getattr(error, "details", "")})
-        folder.store_failure(name, entry | cause | {"details": cause["details"][-6000:]})
+        cause, details = map(job.scrub.strictly, (message, getattr(error, "details", "")))
+        folder.store_failure(name, entry | {"error": cause, "details": details[-6000:]})
     except OSError as second:
         kept += f" The report could not be updated: {second.strerror}."
     console.print(f"{name}: failed. {message}{'.' * (message[-1] not in '.?')}{kept}", style="red")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from precisionlab.errors import InputError, needed
+from precisionlab.errors import InputError, first_line, needed
 
 transformers = needed("transformers", "Install it with pip.")
 hub = needed("huggingface_hub", "Install it with pip.")
@@ -28,7 +28,6 @@ def pretrained(name: str, device: torch.device) -> tuple[Any, Any]:
     else:
         _check_within_reach(name)
         source, attempts = name, [True, False]  # the cache first, and then the hub
-    error: Exception | None = None
     for local in attempts:
         options = {"local_files_only": local, "trust_remote_code": False}
         try:
@@ -38,8 +37,8 @@ def pretrained(name: str, device: torch.device) -> tuple[Any, Any]:
             _check_usable(model.to(device).eval().requires_grad_(False), tokenizer, sorted(report["missing_keys"]))
             return model, tokenizer
         except Exception as failure:  # each file format has errors of its own
-            error = failure
-    raise InputError(f"Cannot load {name} as a causal language model: {str(error).strip().splitlines()[0]}")
+            cause = first_line(failure)
+    raise InputError(f"Cannot load {name} as a causal language model: {cause}")
 
 
 def _folder(name: str) -> Path | None:

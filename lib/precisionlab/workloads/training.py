@@ -35,9 +35,10 @@ def with_master_weights(
     optimizer, weights = make(masters), list(model.to(dtype).parameters())
 
     def widen_gradients(*_: object) -> None:
-        wide = [torch.empty_like(master) for master in masters]
+        pairs = [(master, weight) for master, weight in zip(masters, weights, strict=True) if weight.grad is not None]
+        wide = [torch.empty_like(master) for master, _ in pairs]
         torch._foreach_copy_(wide, [weight.grad for weight in weights if weight.grad is not None])
-        for master, weight, gradient in zip(masters, weights, wide, strict=True):
+        for (master, weight), gradient in zip(pairs, wide, strict=True):
             master.grad, weight.grad = gradient, None
 
     optimizer.register_step_pre_hook(widen_gradients)

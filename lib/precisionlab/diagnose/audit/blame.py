@@ -151,7 +151,7 @@ class Blame:
 
         if error - step.before > (self._steepest or (0.0,))[0] and inputs:
             self._steepest = error - step.before, step.site, error
-        inherited = error <= 1.5 * step.before or step.is_exact
+        inherited = step.is_exact or 2 * step.format.unit_roundoff < error <= 1.5 * step.before
         self._states[step.result.untyped_storage()] = _State(
             error,
             frozenset(suspects),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from precisionlab.errors import first_line
 from precisionlab.numerics.formats import Format, find_format, get_format
 from precisionlab.numerics.rounding import round_to
 from precisionlab.text import number, percent
@@ -229,8 +230,8 @@ def stored(step: Step) -> Cause:
 
 
 def in_words(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0][:300].rstrip(".")
-    return f"{type(error).__name__}: {first_line}." if first_line else f"{type(error).__name__}."
+    name, said = type(error).__name__, first_line(error)[:300].rstrip(".")
+    return f"{name}." if said == name else f"{name}: {said}."
 
 
 def exception(error: Exception) -> Cause:

@@ -1,8 +1,9 @@
 """The figure of an audit: the error after each layer."""
 
 import math
-import os
+from itertools import takewhile
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from precisionlab import plots
@@ -15,6 +16,7 @@ from .thresholds import SAFE
 _MOST_TICKS = 10
 
 
+@rc_context()  # our style must not reach the caller's own figures
 def error_by_layer(audit: Audit) -> Figure:
     outcomes = {mode: outcome for mode, outcome in audit.modes.items() if any(outcome.layers.values())}
     names = [*dict.fromkeys(name for outcome in outcomes.values() for name in outcome.layers if name), ""]
@@ -32,7 +34,8 @@ def error_by_layer(audit: Audit) -> Figure:
             ax.set_title("A cross marks the first infinity or NaN")
     ax.axhline(limit, **plots.GUIDE, label="limit for outputs")
     ticks = range(len(names) - 1, -1, -math.ceil(len(names) / _MOST_TICKS))
-    shared = os.path.commonprefix([names[tick] for tick in ticks[1:]]).rpartition(".")[0]
+    paths = zip(*(names[tick].split(".")[:-1] for tick in ticks[1:]), strict=False)
+    shared = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, paths))
     labels = [_shortened(names[tick].removeprefix(f"{shared}.")) or "output" for tick in ticks]
     ax.set_xlabel(f"in {_shortened(shared)}" * bool(shared), parse_math=False)
     ax.set_xticks(ticks, labels, rotation=35, ha="right", fontsize=8, parse_math=False)

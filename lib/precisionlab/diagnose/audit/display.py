@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable
 from html import escape
 
-from precisionlab.text import aligned, number, percent, printable
+from precisionlab.text import aligned, listed, number, percent, printable
 
 from .plan import Plan
 from .report import Audit, Finding
@@ -127,7 +127,7 @@ def _sections(audit: Audit) -> dict[str, list[_Entry]]:
         if rest := sum(len(groups[key]) for key in ranked[_MOST_FINDINGS:]):
             entries.append((f"{rest} more are in .findings and in the JSON.", "", ""))
         if repair := audit.repairs.get(mode):
-            kept = f"{_listed(repair.plan.keep)} in float32 ({percent(repair.share_kept)} of the weights)"
+            kept = f"{listed(repair.plan.keep, 6)} in float32 ({percent(repair.share_kept)} of the weights)"
             entries.append((f"Plan: keep {kept}. It was run, and is safe.", f'report.plans["{mode}"].apply(model)', ""))
         if entries:
             sections[f"{mode} is {outcome.verdict}{' on these inputs' * (outcome.verdict == SAFE)}"] = entries
@@ -148,7 +148,3 @@ def _entry(group: list[Finding], first_told_in: str) -> _Entry:
 
 def _starred(name: str) -> str:
     return re.sub(r"\d+", "*", name)
-
-
-def _listed(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)

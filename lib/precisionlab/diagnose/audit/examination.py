@@ -66,13 +66,8 @@ def audit(
 
 
 def mode_names(modes: str | Iterable[str] | None) -> list[str]:
-    try:
-        names = [
-            get_mode(name).name
-            for name in ([modes] if isinstance(modes, str) else DEFAULT_MODES if modes is None else modes)
-        ]
-    except ValueError as unknown:
-        raise InputError(str(unknown)) from None
+    given = [modes] if isinstance(modes, str) else DEFAULT_MODES if modes is None else modes
+    names = [get_mode(name).name for name in given]
     if not names:
         raise InputError("modes is empty. Leave it out to audit them all.")
     return list(dict.fromkeys(names))

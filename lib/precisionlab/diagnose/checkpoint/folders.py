@@ -53,7 +53,9 @@ def find_tensors(path: Path) -> Contents:
 
     names = Counter(name for tensors in listed.values() for name, _ in tensors)
     if absent := [name for name in promised if name not in names]:
-        raise InputError(text.printable(f"The index in {root} names tensors that no shard holds: {_some(absent)}."))
+        raise InputError(
+            text.printable(f"The index in {root} names tensors that no shard holds: {text.listed(absent, 3)}.")
+        )
     one_model = set(listed) <= set(promised.values()) or len({_family(file) for file in listed}) == 1
     qualify = len(listed) > 1 and (not one_model or max(names.values()) > 1)
 
@@ -165,10 +167,6 @@ def _check_numbering(files: list[Path]) -> None:
 def _require_all(missing: list[str], total: int) -> None:
     if missing:
         raise InputError(
-            f"lacks {len(missing)} of its {total} shards: {_some(missing)}. "
+            f"lacks {len(missing)} of its {total} shards: {text.listed(missing, 3)}. "
             "Fetch what is missing, or name one shard to inspect it alone."
         )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -62,9 +62,9 @@ class Inspection:
 
     def _heading(self, limit: int | None) -> str:
         dtypes = ", ".join(f"{n:,} {dtype}" for dtype, n in Counter(each.dtype for each in self.tensors).most_common())
-        values = _plural(sum(math.prod(each.shape) for each in self.tensors), "value")
+        values = text.counted(sum(math.prod(each.shape) for each in self.tensors), "value")
         files = f" in {len(self.files):,} files" if len(self.files) > 1 else ""
-        lines = [f"{self.path}: {_plural(len(self.tensors), 'tensor')}{files} ({dtypes}), {values}"]
+        lines = [f"{self.path}: {text.counted(len(self.tensors), 'tensor')}{files} ({dtypes}), {values}"]
         if self.left_out:
             lines.append(f"Not read, unless you name them: {_listing(self.left_out, limit)}")
         return "\n".join(map(text.printable, lines))
@@ -78,7 +78,7 @@ class Inspection:
             if verdict not in ("exact", "fits"):
                 affected = sum(each.verdict == verdict for each in report.tensors)
                 verdict += " small values" if verdict == "flushes" else ""
-                verdict += f" in {affected:,} of {_plural(len(report.tensors), 'tensor')}"
+                verdict += f" in {affected:,} of {text.counted(len(report.tensors), 'tensor')}"
             headroom = "" if name.endswith(" scaled") else _bits(report.least_headroom_bits)
             rows.append([name, verdict, *_shares(report), _error(report.worst_error), headroom])
         return text.aligned(rows, left=(0, 1))
@@ -93,7 +93,7 @@ class Inspection:
             return ""
         found.sort(key=lambda row: (row[1] > 0, (row[1] + row[2]) / row[3]), reverse=True)
         rows = [[*(f"{count:,}" for count in counts), name] for name, *counts in found[:limit]]
-        title = f"Already non-finite: {_plural(len(found), 'tensor')}. The other figures cover only finite values."
+        title = f"Already non-finite: {text.counted(len(found), 'tensor')}. The other figures cover only finite values."
         table = text.aligned([["NaN", "infinite", "of", "tensor"], *rows], left=(3,))
         return f"{title}\n{table}" + (f"\nand {len(found) - len(rows):,} more" if len(rows) < len(found) else "")
 
@@ -135,10 +135,5 @@ def _bits(headroom: float) -> str:
     return f"{headroom:.1f} bits" if math.isfinite(headroom) else "all zero"
 
 
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _listing(names: Sequence[str], limit: int | None) -> str:
-    shown = names[: limit and min(limit, 3)]
-    return ", ".join(shown) + (f" and {len(names) - len(shown):,} more" if len(shown) < len(names) else "")
+    return text.listed(names, limit and min(limit, 3))

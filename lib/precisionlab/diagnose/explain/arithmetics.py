@@ -101,7 +101,7 @@ def possible(case: Case, sample: Case) -> Iterator[Arithmetic]:
         marked = not all(
             holds(name, x.double()).all() for name, x in sides if name != "fp32" or arithmetic.name == name
         )
-        outputs = [name for name in held if name in f"{usual} {unusual * marked}".split()]
+        outputs = [name for name in held if name in usual.split() or (marked and name in unusual.split())]
         for output in [name for name in outputs if FORMATS[name].bits == 16] or outputs[:1]:
             yield replace(arithmetic, output=output)
 

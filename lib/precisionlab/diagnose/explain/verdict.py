@@ -147,9 +147,8 @@ def _overrule(hearings: list[_Hearing], winners: list[_Hearing], objection: str)
 def _passes(hearing: _Hearing, case: Case) -> bool:
     hearing.wrong, worst = wrong_outputs(hearing.arithmetic, case)
     count = hearing.count_wrong()
-    hearing.objection = f"{count:,} of {case.result.numel():,} outputs break its bound, by up to {worst:.3g}×" * (
-        count > 0
-    )
+    breach = f"{count:,} of {case.result.numel():,} outputs break its bound, by up to {worst:.3g}×"
+    hearing.objection = breach if count else ""
     return not count
 
 

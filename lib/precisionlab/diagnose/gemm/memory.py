@@ -1,13 +1,11 @@
 """Refusing a shape that would not fit, before anything is allocated."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import torch
 
 from precisionlab import text
+from precisionlab.bench.hardware import bytes_free
 from precisionlab.errors import InputError
 from precisionlab.modes import Mode
 
@@ -16,7 +14,6 @@ from .shapes import Shape, Size, written
 
 _SCRATCH = {1: 9, 2: 6, 4: 4, 8: 16}  # bytes for each element of the operands while one mode runs, by its itemsize
 _WORKSPACE = 256 << 20  # for the libraries, CUDA graphs and the float64 reference
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _MOST_NAMED = 5
 
 
@@ -27,17 +24,6 @@ def bytes_needed(size: Size, modes: Sequence[Mode]) -> int:
     scratch = max(_SCRATCH[width] * (m + n) * k + (max(width, 4) + 4) * m * n for width, (m, n, k) in runs)
     total = sum(width * (m + n) * k for width, (m, n, k) in held) + scratch
     return total + total // 10 + _WORKSPACE  # the allocator leaves gaps
-
-
-def bytes_free(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    for limit in _CONTAINER_LIMITS:  # psutil sees the whole host
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
-    return max(free, 0)
 
 
 def require_room(shapes: Sequence[Shape], modes: Sequence[Mode], device: torch.device) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from precisionlab.bench import hardware, software
-from precisionlab.errors import InputError
 from precisionlab.modes import Mode, get_mode
 
 from . import memory, report, trials
@@ -68,10 +67,7 @@ def survey(shapes: Sequence[Shape], *, modes: Sequence[str] | None = None, devic
 
 
 def _modes(names: Sequence[str]) -> list[Mode]:
-    try:
-        return list(dict.fromkeys(map(get_mode, names)))
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    return list(dict.fromkeys(map(get_mode, names)))
 
 
 @contextmanager

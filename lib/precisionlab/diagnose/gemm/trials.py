@@ -11,6 +11,7 @@ from precisionlab.bench import evidence, products
 from precisionlab.bench.estimates import Estimate
 from precisionlab.bench.evidence import Evidence
 from precisionlab.bench.timing import Race, Within, race
+from precisionlab.errors import first_line
 from precisionlab.modes import Mode
 from precisionlab.numerics.errors import relative_error
 
@@ -71,7 +72,7 @@ def timed(size: Size, modes: Sequence[Mode], device: torch.device) -> dict[str, 
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:  # cuBLAS lacks kernels for some sizes that torch lets through
-                said = str(error).strip().partition("\n")[0].partition(" when calling")[0]
+                said = first_line(error).partition(" when calling")[0]
                 refused[mode.name] = refused[mode.name] or f"torch cannot run this shape: {said}"
                 continue
             rivals[_lane(mode.name, each)] = product
@@ -130,14 +131,7 @@ def with_evidence(size: Size, outcomes: dict[str, Outcome], device: torch.device
     def witnessed(mode: str, trial: Trial | None) -> Trial | None:
         if trial is None:
             return None
-        product = problem.product(mode, trial.size)
-        if mode == "fp8" and trial.size[0] <= 16:  # gather's own fingerprint would refuse so few rows
-            mark = evidence.fingerprint(
-                lambda a, b: products.matmul(mode, a, b, any_shape=True)(), product.a, product.b
-            )
-            signs = replace(evidence.gather(Within(product.context, product.fn), device), fingerprint=mark)
-        else:
-            signs = evidence.gather(product, device, trial.bare.timing)
+        signs = evidence.gather(problem.product(mode, trial.size), device, trial.bare.timing)
         return replace(trial, tensor_cores=signs.verdict, evidence=signs)
 
     return {

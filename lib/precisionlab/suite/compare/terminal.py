@@ -47,13 +47,16 @@ def summary(found: "Comparison") -> list[str]:
         moved = Counter(figure.outcome for figure in figures if figure.moved)
         counts = ", ".join(f"{moved[each]} {each}" for each in ("worse", "better", "changed") if each in moved)
         words = f"{counts} among" if counts else "no change in"
-        said = f"{words} {_counted(len(figures), 'figure')}" if figures else "nothing to compare"
+        said = f"{words} {text.counted(len(figures), 'figure')}" if figures else "nothing to compare"
         sentences.append(f"{measures.capitalize()}: {said}.")
     if left_out := sum(figure.change is None for figure in found.figures):
-        sentences.append(f"Not compared: {_counted(left_out, 'figure')}.")
+        sentences.append(f"Not compared: {text.counted(left_out, 'figure')}.")
     if found.not_rerun:
         sentences.append(f"Not run again, so that B holds A's own result: {_names(found.not_rerun, found)}.")
-    return [*sentences, f"{_counted(len(found.regressions), 'regression')}." if found.regressions else "No regression."]
+    return [
+        *sentences,
+        f"{text.counted(len(found.regressions), 'regression')}." if found.regressions else "No regression.",
+    ]
 
 
 def _conditions(found: "Comparison") -> str:
@@ -116,10 +119,6 @@ def _names(notebooks: tuple[str, ...], found: "Comparison") -> str:
     if len(notebooks) > 1 and notebooks == found.notebooks:
         return f"all {len(notebooks)} shared notebooks"
     return ", ".join(notebooks)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _listed(items: Iterable[str]) -> str:
