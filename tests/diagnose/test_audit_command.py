@@ -62,7 +62,7 @@ def test_the_gate(command, target):
 
 def test_a_loss_a_device_and_a_chart(command, tmp_path):
     status, out, _ = command("mine.py:for_training", "--mode", "fp16,bf16", "--device", "cpu", "--chart", "layers.svg")
-    assert status == 0 and "gradient error" in out and "Plan: keep 1.1" in out
+    assert status == 0 and "gradient error" in out and "keep=['1.1']" in out
     assert (tmp_path / "layers.svg").read_text().startswith("<?xml")
 
 
@@ -79,6 +79,7 @@ def test_a_loss_a_device_and_a_chart(command, tmp_path):
         (["mine.py:build", "--require", "bf61"], "Unknown precision mode"),
         (["mine.py:build", "--threshold", "output"], "takes a share"),
         (["mine.py:build", "--threshold", "outptu=1"], "Did you mean 'output'"),
+        (["mine.py:build", "--threshold", "output=5"], "add the sign"),
         (["mine.py:build", "--keep", "7"], "no module '7'"),
         (["mine.py:build", "--chart", "none/layers.png"], "no folder none"),
     ],
@@ -97,6 +98,10 @@ def test_bad_usage_is_named(command, arguments, words):
         ({"model": Formula(lambda x: "text")}, "no tensor"),
         ({"model": nn.LazyLinear(3)}, "lazy"),
         ({"model": mlp().to("meta")}, "not meta"),
+        ({"model": pl.Plan("bf16").apply(mlp())}, "already has a plan"),
+        ({"model": Formula(lambda x: sys.exit(0))}, "SystemExit"),
+        ({"error": torch.sub}, "one number"),
+        ({"modes": torch.bfloat16}, "Unknown precision mode"),
         ({"modes": []}, "empty"),
         ({"loss": 3}, "loss must be a function"),
         ({"loss": lambda out: out}, "one number"),

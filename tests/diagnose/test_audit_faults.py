@@ -219,3 +219,23 @@ def test_the_plan_keeps_only_what_is_needed_and_can_be_applied(device, mode):
     result = report.plans[mode].apply(model)(x)
     assert model[0][0].weight.dtype == (torch.float16 if mode == "fp16" else torch.float32)
     assert ((result - exact).norm() / exact.norm()).item() == pytest.approx(report.repairs[mode].error, rel=0.05)
+
+
+def test_a_negative_overflow_is_no_mask(device):
+    report = audit(device, Formula(lambda x: -(x * x)), [20000.0, 1], "fp16")
+    assert report.verdicts == {"fp16": "broken"} and first(report) == ("", "mul", "overflow")
+
+
+def test_integer_positions_collide_inside_a_multiplication(device):
+    model = Wrapped(Formula(lambda positions, speeds: positions[:, None] * speeds, speeds=[1.0, 0.3]))
+    report = audit(device, model, torch.arange(8192), "bf16")
+    assert first(report) == ("inner", "mul", "collision") and "become 897" in report.findings[0].message
+
+
+def test_cancellation_does_not_blame_the_input_for_a_later_rounding(device):
+    variance = Formula(lambda x: (x * x).mean(-1) - x.mean(-1) ** 2)
+    assert first(audit(device, Wrapped(variance), torch.randn(32, 64) + 100, "fp16")) == (
+        "inner",
+        "sub",
+        "cancellation",
+    )

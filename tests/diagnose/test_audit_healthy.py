@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 import threading
+import warnings
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -151,12 +152,14 @@ class Restless(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout())
         self.calls, self.history, self.total, self.lock = 0, [], torch.zeros(()), threading.Lock()
+        self.listed, self.dice = [torch.zeros(())], torch.Generator()
         self.through_closure = lambda x: self.layers(x)
 
     def forward(self, x):
         self.calls, self.cached = self.calls + 1, x.mul_(2)
         self.history.append(np.random.rand())  # noqa: NPY002
         self.total += 1
+        self.listed[0] += torch.rand((), generator=self.dice)
         self.layers[0].weight.data.clamp_(-0.2, 0.2)
         return self.through_closure(x)
 
@@ -169,6 +172,7 @@ def test_everything_is_left_as_it_was(device, interrupted):
     def state():
         tensors = [*model.state_dict().values(), x, model.total, model.layers[0].weight.grad, torch.get_rng_state()]
         tensors += [torch.cuda.get_rng_state()] if device.type == "cuda" else []
+        tensors += [model.listed[0], model.dice.get_state()]
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
         return (
             [tensor.tolist() for tensor in tensors],
@@ -227,3 +231,37 @@ def test_a_model_that_takes_its_own_derivative():
 
     report = pl.audit(Formula(force), torch.rand(9), "bf16")
     assert (report.reference, report.verdicts) == ("fp64", {"bf16": "safe"}) and report.modes["bf16"].speedup
+
+
+def test_whole_measurements_that_merge_are_only_noted(device):
+    audio = torch.randint(-(2**15), 2**15, (4, 1000), generator=torch.Generator().manual_seed(0)).float()
+    report = audit(device, Formula(lambda x: x / 2**15), audio, "fp16")
+    assert report.verdicts == {"fp16": "safe"} and [each.harmful for each in report.findings] == [False]
+
+
+def test_float64_that_is_meant_stays_under_autocast(device):
+    model = nn.Sequential(Formula(lambda times: (times - 1.7e9).float()), mlp())
+    times = 1.7e9 + torch.rand(4, 32, dtype=torch.float64, device=device)
+    assert set(audit(device, model, times, ["fp32", "amp-bf16"]).verdicts.values()) == {"safe"}
+    exact = model(times)
+    assert relative_error(pl.Plan("amp-bf16").apply(model)(times), exact) < 0.02
+
+
+def test_a_plan_casts_dataclasses_and_gradients():
+    @dataclass(frozen=True)
+    class Batch:
+        x: torch.Tensor
+
+    model, batch = nn.Sequential(Formula(lambda batch: batch.x), mlp()), Batch(torch.ones(32))
+    model(batch).sum().backward()
+    pl.Plan("BF16").apply(model)(batch).sum().backward()
+    assert {weight.grad.dtype for weight in model.parameters()} == {torch.bfloat16} and batch.x.dtype == torch.float32
+
+
+def test_a_padded_encoder_runs_under_its_plan(device):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2).eval()
+    inputs = torch.randn(2, 8, 32, device=device), None, torch.arange(8, device=device).expand(2, 8) > 5
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of nested tensors
+        report = pl.audit(model.to(device), inputs, "amp-bf16")
+        assert report.verdicts == {"amp-bf16": "safe"} and report.modes["amp-bf16"].speedup
+        assert pl.Plan("amp-bf16").apply(model)(*inputs).isfinite().all()

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from audited import Formula, Wrapped, audit, first, mlp
+from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 
@@ -94,3 +95,27 @@ def test_sparse_gradients_and_a_parameter_outside_the_model(device):
     options = {"loss": lambda out: (gain * out).square().sum(), "optimizer": lambda weights: SGD(weights, 0.1)}
     report = audit(device, torch.nn.Embedding(9, 4, sparse=True), [1, 2, 2], ["fp32", "amp-fp16"], **options)
     assert set(report.verdicts.values()) == {"safe"} and gain.grad is None
+
+
+def test_an_optimizer_that_raises_in_one_mode_is_a_finding_and_sees_the_weights_attributes():
+    class Picky(SGD):
+        def step(self):
+            assert self.param_groups[0]["params"][0].marked.itemsize <= self.param_groups[0]["params"][0].itemsize
+
+    model = mlp()
+    model[0].weight.marked = torch.float32
+    report = audit("cpu", model, torch.randn(4, 32), ["bf16", "amp-bf16"], loss=torch.sum, optimizer=Picky)
+    assert report.verdicts == {"bf16": "broken", "amp-bf16": "safe"} and first(report) == ("", "step", "exception")
+
+
+def test_a_gradient_that_any_nudge_changes_is_no_fault_of_the_mode(device):
+    torch.manual_seed(0)
+    layers = [each for _ in range(14) for each in (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU())]
+    arguments = device, nn.Sequential(*layers), torch.randn(64, 64), "amp-bf16"
+    options = {"loss": lambda out: (out * out.flip(0)).mean(), "plan": False}
+    report = audit(*arguments, **options)
+    assert report.modes["amp-bf16"].gradient_error > 0.25 and report.verdicts == {"amp-bf16": "safe"}
+    assert "Moving the weights" in report.notes[0]
+    assert audit(*arguments, **options, thresholds={"gradient": 0.2}).verdicts != report.verdicts
+    arguments[1][20].register_forward_hook(lambda _, __, out: out + (out.dtype == torch.bfloat16) * out.flip(0) * 9)
+    assert audit(*arguments, **options).verdicts == {"amp-bf16": "broken"}

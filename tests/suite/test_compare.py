@@ -11,7 +11,8 @@ from PIL import Image
 
 from precisionlab import text
 from precisionlab.errors import InputError
-from precisionlab.suite import folder, report
+from precisionlab.suite import catalogue, folder, report
+from precisionlab.suite.compare import conditions
 from precisionlab.suite.compare.chart import save_chart
 from precisionlab.suite.compare.comparison import compare_runs
 from precisionlab.suite.manifest import files_of, good_result, read_manifest, to_json
@@ -336,3 +337,8 @@ def test_the_command_gates_and_only_reads(compared, tmp_path):
 def test_comparing_does_not_import_torch():
     code = "import sys, precisionlab.suite.compare.chart; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_notebooks_that_shrink_their_work_say_so_in_the_words_that_compare_knows():
+    shrinking = catalogue.select(["04", "05", "06", "07", "08", "10", "11"])
+    assert all(conditions._SMALLER.search(notebook.text) for notebook in shrinking)

@@ -1,11 +1,13 @@
 """A mode's products, supplied beneath autocast and autograd where torch or the device lacks them."""
 
+import copy
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from precisionlab.kernels import lowered
 from precisionlab.modes import MODES
@@ -23,9 +25,16 @@ def name_of(primitive: Any) -> str:
     return str(primitive.overloadpacket.__name__).strip("_")
 
 
-def cast(value: Any, dtype: torch.dtype) -> Any:
-    """Cast the floating-point tensors in nested lists, tuples and dicts."""
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, value)
+def cast(value: Any, dtype: torch.dtype, *, spare: torch.dtype | None = None) -> Any:
+    """Cast the floating-point tensors in nested lists, tuples, dicts and dataclasses, except those of type `spare`."""
+
+    def each(item: Any) -> Any:
+        if dataclasses.is_dataclass(item) and hasattr(item, "__dict__") and not isinstance(item, type):
+            item = copy.copy(item)
+            vars(item).update(tree_map(each, vars(item)))
+        return item.to(dtype) if isinstance(item, Tensor) and item.is_floating_point() and item.dtype != spare else item
+
+    return tree_map(each, value)
 
 
 class Interceptor(TorchDispatchMode):

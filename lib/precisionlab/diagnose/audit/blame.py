@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from precisionlab.numerics.formats import FORMATS
+from precisionlab.numerics.formats import FORMATS, get_format
 from precisionlab.numerics.rounding import round_to
 from precisionlab.text import percent
 
@@ -76,8 +76,8 @@ class Blame:
         if self._flipped and error < self.thresholds.output[0]:
             return self._flipped
         rise, site, after = self._steepest or (0.0, Site("", "forward"), 0.0)
-        detail = "no one operation is at fault, and rounding adds up. The error rises most here, "
-        detail += f"from {percent(after - rise)} to {percent(after)}."
+        detail = "no one operation is at fault, and rounding adds up."
+        detail += f" The error rises most here, from {percent(after - rise)} to {percent(after)}." if rise else ""
         return Suspect(site, Cause("rounding", detail, "Use a mode with more digits."), 0, vague=True)
 
     def error_of(self, tensor: Tensor) -> float:
@@ -109,6 +109,14 @@ class Blame:
         if step.gap.error and not state.rounding and not step.what.startswith("the parameter"):
             rounding = self._accuse(step.site, causes.stored(step), step.what)
             self._states[step.result.untyped_storage()] = replace(state, rounding=rounding)
+
+    def integer_operand(self, site: Site, operand: Tensor, dtype: torch.dtype) -> None:
+        """Arithmetic converts an integer operand on its way in, where no tensor shows it."""
+        exact = operand.double()
+        if found := causes.collision(
+            operand.to(dtype), exact, get_format(dtype), float(exact.abs().max()), "an operand"
+        ):
+            self._accuse_of_collision(site, *found, "an operand")
 
     def tf32_operands(self, site: Site, a: Tensor, b: Tensor) -> None:
         """TF32's rounding happens inside the product, where no tensor shows it."""
@@ -170,7 +178,9 @@ class Blame:
         if cause.kind not in ("cancellation", "amplification"):
             return {suspect}
         suspect.rounded_at = worst.rounded_at
-        return {suspect, worst.rounding or suspect}
+        # Where numbers cancel, a later rounding would have done the same harm.
+        first = worst.rounding and (cause.kind == "amplification" or worst.rounding.site == worst.rounded_at)
+        return {suspect, worst.rounding} if worst.rounding and first else {suspect}
 
     def _convict(self, overflows: frozenset[Suspect], step: Step) -> None:
         for suspect in overflows:
@@ -183,8 +193,12 @@ class Blame:
             return None
         if not (found := causes.collision(step.result, step.exact, step.format, step.gap.largest, step.what)):
             return None
-        suspect = self._accuse(step.site, found[0], step.what)
-        suspect.sure |= found[1]
+        return self._accuse_of_collision(step.site, *found, step.what)
+
+    def _accuse_of_collision(self, site: Site, cause: Cause, sure: bool, what: str) -> Suspect:
+        suspect = self._accuse(site, cause, what)
+        suspect.sure |= sure
+        suspect.notable |= cause.kind == "collision" and "whole" in cause.detail
         return suspect
 
     def _zeros(self, step: Step, states: list[_State]) -> Suspect | None:

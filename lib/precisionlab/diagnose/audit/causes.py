@@ -67,7 +67,9 @@ class Step:
 
     @property
     def example(self) -> str:
-        return "{:.6g} where {:.6g} is right".format(*worst_pair(self.result, self.exact))
+        found, exact = worst_pair(self.result, self.exact)
+        digits = 6 if f"{found:.6g}" != f"{exact:.6g}" else 12
+        return f"{found:.{digits}g} where {exact:.{digits}g} is right"
 
     @property
     def is_exact(self) -> bool:
@@ -181,12 +183,12 @@ def absorbs(step: Step) -> bool:
 
 
 def stall(step: Step, times: int) -> Cause:
-    detail = f"{times:,} additions left this {step.format.name} sum as it was. It ends at {step.example}."
+    detail = f"at least {times:,} additions left this {step.format.name} sum as it was. It ends at {step.example}."
     return Cause("stall", detail, "Keep the running sum in float32, or add the terms with one torch.sum.")
 
 
 def collision(found: Tensor, exact: Tensor, fmt: Format, largest: float, what: str) -> tuple[Cause, bool] | None:
-    """Rounding that changes counted or ordered values, and whether it is sure to be a fault: whole numbers merge.
+    """Rounding that changes whole or ordered values, and whether it is sure to be a fault: a count merges.
 
     Other numbers merge all the time, and no one minds. Above 2^23 every float32 is whole, which proves nothing.
     """
@@ -204,13 +206,23 @@ def collision(found: Tensor, exact: Tensor, fmt: Format, largest: float, what: s
             detail = f"{what} holds whole numbers, and {fmt.name} has them all only up to {2 / fmt.eps:,.0f}: "
             detail += "{:,} of {:,} change ({:g} for {:g})".format(changed, exact.numel(), *worst_pair(found, exact))
             merged = f", and {before:,} distinct values become {after:,}." if after < before else "."
-            return Cause("collision" if after < before else "cast", detail + merged, fix), after < before
+            return Cause("collision" if after < before else "cast", detail + merged, fix), after < before and _counts(
+                exact
+            )
         return None
     in_order = 16 <= exact.numel() == max(exact.shape) and bool((exact.flatten().diff() > 0).all())
     if in_order and (after := len(found.float().unique())) < exact.numel():
         detail = f"{what} holds {exact.numel():,} distinct values in order, and {fmt.name} leaves {after:,}."
         return Cause("collision", detail, fix), False
     return None
+
+
+def _counts(table: Tensor) -> bool:
+    """Whether the rows or the columns go in even steps, as positions do and measurements do not."""
+    for steps in (table.diff(dim=0), table.diff(dim=1), table.diff(dim=0)[:, :1]):
+        if steps.numel() >= 7 and (usual := steps.median()) != 0 and (steps == usual).float().mean() > 0.9:
+            return True
+    return False
 
 
 def changed_copy(data: Tensor, selector: Tensor, summed: int) -> Cause | None:
@@ -234,7 +246,7 @@ def in_words(error: BaseException) -> str:
     return f"{name}." if said == name else f"{name}: {said}."
 
 
-def exception(error: Exception) -> Cause:
+def exception(error: BaseException) -> Cause:
     words = in_words(error)
     if "without overflow" in words:
         return Cause("exception", f"a constant does not fit. {words}", "Use torch.finfo(x.dtype).min or .max instead.")

@@ -4,6 +4,8 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from precisionlab.errors import InputError
+
 from .examination import DEFAULT_MODES, audit, mode_names
 from .report import Audit
 from .target import load
@@ -24,7 +26,9 @@ def audit_target(
     required = mode_names(required) if required else []
     modes = mode_names([*(modes or ()), *required] or DEFAULT_MODES)
     limits = {name.strip(): value.split(",") for name, _, value in (each.partition("=") for each in thresholds)}
-    Thresholds.of(limits)
+    for name, (safe, _) in vars(Thresholds.of(limits)).items():
+        if safe >= 1:
+            raise InputError(f"The threshold {name} would pass an error of {safe:.0%}. For per cent, add the sign.")
     if chart:
         from precisionlab import plots
 

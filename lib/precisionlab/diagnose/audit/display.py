@@ -8,11 +8,11 @@ import textwrap
 from collections.abc import Callable
 from html import escape
 
-from precisionlab.text import aligned, listed, number, percent, printable
+from precisionlab.text import aligned, counted, listed, number, percent, printable
 
 from .plan import Plan
-from .report import Audit, Finding
-from .thresholds import SAFE, SKIPPED
+from .report import Audit, Finding, Outcome
+from .thresholds import SAFE, SKIPPED, Thresholds
 
 _MOST_FINDINGS = 4  # for one mode
 _Entry = tuple[str, str, str]  # a heading, a line of code, and prose
@@ -98,7 +98,7 @@ def _bytes(size: int) -> str:
 def _summary(audit: Audit) -> list[str]:
     outcomes, lines = audit.outcomes, []
     if (plan := audit.recommended) and plan.mode == "fp32":
-        lines.append("Recommended: fp32. No other mode was both safe and measured to be faster here.")
+        lines.append("Recommended: fp32. No safe mode was measured to be over 5% faster, beyond the noise.")
     elif plan:
         speedup = next(outcome.speedup for outcome in outcomes if outcome.plan == plan)
         needs = " with its plan" * bool(plan.keep) + " and a GradScaler" * _needs_scaler(audit, plan)
@@ -107,6 +107,9 @@ def _summary(audit: Audit) -> list[str]:
         alike = [outcome for outcome in outcomes if outcome.note == note]
         modes = ", ".join(dict.fromkeys(outcome.plan.mode for outcome in alike))
         lines.append(f"{'Skipped' if alike[0].verdict == SKIPPED else 'Not timed'}: {modes}, because {note}.")
+    for name, limits in vars(audit.thresholds).items():
+        if limits != getattr(Thresholds, name):
+            lines.append("Your {} threshold: degraded above {}, broken above {}.".format(name, *map(percent, limits)))
     return lines + audit.notes
 
 
@@ -127,8 +130,7 @@ def _sections(audit: Audit) -> dict[str, list[_Entry]]:
         if rest := sum(len(groups[key]) for key in ranked[_MOST_FINDINGS:]):
             entries.append((f"{rest} more are in .findings and in the JSON.", "", ""))
         if repair := audit.repairs.get(mode):
-            kept = f"{listed(repair.plan.keep, 6)} in float32 ({percent(repair.share_kept)} of the weights)"
-            entries.append((f"Plan: keep {kept}. It was run, and is safe.", f'report.plans["{mode}"].apply(model)', ""))
+            entries.append(_plan_entry(repair))
         if entries:
             sections[f"{mode} is {outcome.verdict}{' on these inputs' * (outcome.verdict == SAFE)}"] = entries
     return sections
@@ -148,3 +150,14 @@ def _entry(group: list[Finding], first_told_in: str) -> _Entry:
 
 def _starred(name: str) -> str:
     return re.sub(r"\d+", "*", name)
+
+
+def _plan_entry(repair: Outcome) -> _Entry:
+    mode, keep = repair.plan.mode, repair.plan.keep
+    kept = f"{listed(keep, 6)} in float32 ({percent(repair.share_kept)} of the weights)"
+    if len(keep) > 6:
+        return f"Plan: keep {kept}. It was run, and is safe.", f"report.plans[{mode!r}].apply(model)", ""
+    heading = (
+        f"Plan: keep {counted(len(keep), 'module')}, with {percent(repair.share_kept)} of the weights, in float32."
+    )
+    return f"{heading} It was run, and is safe.", f"pl.Plan({mode!r}, keep={list(keep)}).apply(model)", ""

@@ -39,7 +39,7 @@ def _with_care(found: Tensor, exact: Tensor) -> Distance:
     finite = exact.isfinite()
     both = finite & found.isfinite()
     # A mask would dwarf every real number, and "the lowest number of this type" differs from type to type.
-    masks = (exact <= _MASK) & ((found - exact).abs() <= -0.01 * exact) | (exact <= -1e30) & (found <= _MASK)
+    masks = _look_like_masks(exact) & ((found - exact).abs() <= -0.01 * exact) | (exact <= -1e30) & (found <= _MASK)
     counted = both & ~masks
     if not exact[counted].any() and found[counted].equal(exact[counted]):
         counted = both & (exact > -1e30)
@@ -48,13 +48,24 @@ def _with_care(found: Tensor, exact: Tensor) -> Distance:
     return Distance(gap / size if size else float(gap > 0), int((finite & ~both).sum()), largest)
 
 
+def _look_like_masks(exact: Tensor) -> Tensor:
+    """People mask with minus a power of ten or with a type's lowest number, and add a small score to it."""
+    power = (-exact).log10()
+    usual = ((power - power.round()).abs() < 0.004) | ((exact / 65504 + 1).abs() < 0.01) | (exact <= -1e30)
+    return usual & (exact <= _MASK)
+
+
 def output_error(found: Tensor | None, exact: Tensor) -> float:
     """For a verdict. Infinite if a number was lost or the shape differs; for integers, the share that differs."""
     if found is None or found.shape != exact.shape:
         return math.inf
     if not (exact.is_floating_point() or exact.is_complex()):
         return float((found != exact).sum()) / max(1, exact.numel())
-    if exact.is_floating_point() and (masks := (exact <= -1e8) & found.isneginf()).any() and not masks.all():
+    if (
+        exact.is_floating_point()
+        and (masks := _look_like_masks(exact) & (exact <= -1e8) & found.isneginf()).any()
+        and not masks.all()
+    ):
         found = torch.where(masks, exact, found)
     gap = distance(found, exact)
     return math.inf if gap.lost else gap.error

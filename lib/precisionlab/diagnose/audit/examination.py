@@ -1,5 +1,6 @@
 """`audit`: for each mode the verdict, its causes, a plan that mends it, and what it buys."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -15,7 +16,7 @@ from precisionlab.modes import MODES, get_mode
 from . import causes, updates
 from .causes import Cause
 from .cost import Costs
-from .plan import Plan
+from .plan import NO_INT8, Plan
 from .report import Audit, Finding, Outcome
 from .search import Search, share_kept
 from .sites import Site
@@ -48,7 +49,7 @@ def audit(
     output. `keep` names modules to hold in float32. `plan` and `speed` turn the search for a plan and the timing off.
     """
     names, limits = mode_names(modes), Thresholds.of(thresholds)
-    kept = (keep,) if isinstance(keep, str) else tuple(keep)
+    kept = Plan("fp32", keep).keep  # type: ignore[arg-type]  # it takes a name or any sequence of names
     if optimizer is not None and (loss is None or not callable(optimizer)):
         raise InputError("optimizer needs a loss, and must be a function such as lambda weights: Adam(weights, 1e-3).")
     with torch.inference_mode(False):
@@ -66,7 +67,13 @@ def audit(
 
 
 def mode_names(modes: str | Iterable[str] | None) -> list[str]:
-    given = [modes] if isinstance(modes, str) else DEFAULT_MODES if modes is None else modes
+    given = (
+        DEFAULT_MODES
+        if modes is None
+        else [modes]
+        if isinstance(modes, str) or not isinstance(modes, Iterable)
+        else modes
+    )
     names = [get_mode(name).name for name in given]
     if not names:
         raise InputError("modes is empty. Leave it out to audit them all.")
@@ -83,7 +90,7 @@ class _Examination:
 
     def examine(self, plan: Plan) -> None:
         if plan.mode == "int8":
-            self.modes[plan.mode] = Outcome(plan, SKIPPED, note="it needs a calibrated model, which is not made here")
+            self.modes[plan.mode] = Outcome(plan, SKIPPED, note=NO_INT8)
             return
         try:
             self._examine(plan)
@@ -94,31 +101,18 @@ class _Examination:
         trial = self.bench.measure(plan)
         wide = trial.verdict != SAFE and not self.float32_is_safe()
         diagnosis = self.bench.diagnose(trial, wide=wide)
+        outcome, of_optimizer = self._outcome(trial)
+        verdict = worst(outcome.verdict, DEGRADED if diagnosis.is_sure else SAFE)
+        self.modes[plan.mode] = replace(outcome, verdict=verdict, layers=diagnosis.layers)
         found = [(suspect.site, suspect.cause, harmful) for suspect, harmful in diagnosis.suspects]
-        outcome = self._outcome(trial)
-        outcome = replace(
-            outcome, verdict=worst(trial.verdict, DEGRADED if diagnosis.is_sure else SAFE), layers=diagnosis.layers
+        self.findings += [_finding(plan.mode, *each) for each in found + of_optimizer]
+        mendable = (
+            (trial.verdict != SAFE or diagnosis.is_sure) and not wide and not any(each[2] for each in of_optimizer)
         )
-        mendable = outcome.verdict != SAFE and not wide
-        if self.optimizer and trial.gradients and trial.gradient_error != math.inf:
-            step = updates.examine(self.subject, plan, trial.gradients, self.optimizer, self.bench.thresholds.updates)
-            found, mendable = found + step.causes, mendable and step.verdict == SAFE
-            outcome = replace(
-                outcome,
-                verdict=worst(outcome.verdict, step.verdict),
-                updates_lost=step.lost,
-                decay_lost=step.decay_lost,
-            )
-        self.modes[plan.mode] = outcome
-        self.findings += [_finding(plan.mode, *each) for each in found]
-        repair = Search(self.bench, plan, diagnosis).safe_trial() if mendable and self.search else None
-        if repair and (not self.optimizer or self._steps_safely(repair)):
-            self.repairs[plan.mode] = self._outcome(repair)
-
-    def _steps_safely(self, trial: Trial) -> bool:
-        assert self.optimizer
-        limits = self.bench.thresholds.updates
-        return updates.examine(self.subject, trial.plan, trial.gradients, self.optimizer, limits).verdict == SAFE
+        if mendable and self.search and (repair := Search(self.bench, plan, diagnosis).safe_trial()):
+            mended, _ = self._outcome(repair)
+            if mended.verdict == SAFE:
+                self.repairs[plan.mode] = mended
 
     def float32_is_safe(self) -> bool:
         if self._float32_is_safe is None:
@@ -126,21 +120,29 @@ class _Examination:
             self._float32_is_safe = known.verdict == SAFE
         return self._float32_is_safe
 
-    def _outcome(self, trial: Trial) -> Outcome:
-        return Outcome(
+    def _outcome(self, trial: Trial) -> tuple[Outcome, list[tuple[Site, Cause, bool]]]:
+        """With the optimizer's step, and what was found in that."""
+        step = updates.Updates(SAFE, None, None, [])
+        if self.optimizer and trial.gradients and trial.gradient_error != math.inf:
+            limits = self.bench.thresholds.updates
+            step = updates.examine(self.subject, trial.plan, trial.gradients, self.optimizer, limits)
+        outcome = Outcome(
             trial.plan,
-            trial.verdict,
+            worst(trial.verdict, step.verdict),
             emulated=bool(MODES[trial.plan.mode].missing_on(self.subject.device)),
             error=trial.error if trial.errors else None,
             gradient_error=trial.gradient_error,
             loss_scales=trial.loss_scales,
+            updates_lost=step.lost,
+            decay_lost=step.decay_lost,
             share_kept=share_kept(self.subject.model, trial.plan),
         )
+        return outcome, step.causes
 
     def report(self, *, speed: bool) -> Audit:
         recommended = None
         if speed:
-            costs = Costs(self.subject)
+            costs = functools.cache(lambda: Costs(self.subject))
             for outcomes in (self.modes, self.repairs):
                 outcomes.update({mode: _timed(outcome, costs) for mode, outcome in outcomes.items()})
             recommended = self._fastest_safe()
@@ -168,19 +170,21 @@ class _Examination:
         )
 
 
-def _timed(outcome: Outcome, costs: Costs) -> Outcome:
+def _timed(outcome: Outcome, costs: Callable[[], Costs]) -> Outcome:
     if outcome.emulated or outcome.error is None:
         return outcome
     try:
-        cost = costs.of(outcome.plan)
+        cost = costs().of(outcome.plan)
     except Exception as error:  # the verdicts are worth having without it
-        cost = f"timing it raised {causes.in_words(error)}"
+        cost = f"timing it raised {causes.in_words(error)[:-1]}"
     if isinstance(cost, str):
         return replace(outcome, note=cost)
     return replace(outcome, speedup=cost[0], memory_bytes=cost[1])
 
 
 def _finding(mode: str, site: Site, cause: Cause, harmful: bool) -> Finding:
+    if mode == "fp32" and cause.kind not in ("update", "decay"):
+        cause = replace(cause, fix="Rearrange the formula, or compute this part in float64.")
     place = causes.describe(site) + f" ({site.source})" * bool(site.source)
     message = f"{cause.kind} at {place}: {cause.detail} {cause.fix}"
     return Finding(

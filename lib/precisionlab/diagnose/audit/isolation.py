@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,22 +16,32 @@ from torch import Tensor, nn
 def preserved(model: nn.Module) -> Iterator[None]:
     """Put back every module's attributes, and the contents of those that are dicts, lists or sets: hooks, for one."""
     holders: list[Any] = [vars(module) for module in model.modules()]
-    holders += [each for held in holders for each in held.values() if isinstance(each, dict | list | set)]
+    count = len(holders)
+    holders += [each for held in holders for each in held.values() if isinstance(each, dict | list | set | deque)]
     saved = [(holder, list(holder.items() if isinstance(holder, dict) else holder)) for holder in holders]
+    dice = {
+        each: each.get_state()
+        for _, contents in saved[:count]
+        for _, each in contents
+        if isinstance(each, torch.Generator)
+    }
     try:
         yield
     finally:
+        for generator, state in dice.items():
+            generator.set_state(state)
         for holder, contents in saved:
             if holder or contents:
                 holder.clear()
-                (holder.extend if isinstance(holder, list) else holder.update)(contents)
+                (holder.extend if isinstance(holder, list | deque) else holder.update)(contents)
 
 
-def places(model: nn.Module) -> Iterator[tuple[str, Any, str, Tensor]]:
-    """Each parameter, buffer and tensor attribute, as its owner's name, the dict that holds it, its key and itself."""
+def places(model: nn.Module) -> Iterator[tuple[str, Any, Any, Tensor]]:
+    """Each tensor in a module or in one of its lists or dicts: the owner's name, what holds it, its key, and itself."""
     for owner, module in model.named_modules():
-        for holder in (module._parameters, module._buffers, vars(module)):
-            yield from ((owner, holder, key, each) for key, each in list(holder.items()) if isinstance(each, Tensor))
+        for holder in [*(each for each in vars(module).values() if isinstance(each, dict | list)), vars(module)]:
+            pairs = list(holder.items() if isinstance(holder, dict) else enumerate(holder))
+            yield from ((owner, holder, key, each) for key, each in pairs if isinstance(each, Tensor))
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from .shadows import Shadows, is_inexact, is_plain
 from .sites import Site, Tracker
 
 _CASTS = {"to", "type", "type_as", "half", "bfloat16", "float"}  # any other function that casts is under autocast
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}
 _NO_VALUES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "unsafe_view", "resize", "set"}
 _NO_VALUES |= {"unsafe_split", "unsafe_split_with_sizes", "local_scalar_dense", "record_stream"}
 
@@ -71,6 +72,9 @@ class Observer(Arithmetic):
         elif not is_inexact(tensor):
             self.blame.decision(site, name, tensor, exact)
         else:
+            for each in call.inputs if name in _ARITHMETIC and tensor.itemsize == 2 else ():
+                if each.dtype in (torch.int16, torch.int32, torch.int64) and each.numel() > 1:
+                    self.blame.integer_operand(site, each, tensor.dtype)
             if not call.writes(tensor):
                 self.shadows.assign(tensor, exact)
             if not place or site.op.endswith("backward"):  # the others are a norm's statistics and the like

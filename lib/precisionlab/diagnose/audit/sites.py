@@ -14,7 +14,9 @@ import torch
 from torch import nn
 
 _TORCH, _OURS = str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parent)
-_RUNS = str(Path(_OURS, "subject.py"))  # the frames above this file's are the caller's, not the model's
+_RUNS = [
+    str(Path(_OURS, name)) for name in ("subject.py", "updates.py")
+]  # the frames above these are the caller's, not the model's
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def _line(innermost_first: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
     """The nearest line outside torch or, in a model of torch's own layers alone, the layer's."""
     fallback = ("", 0)
     for frame, line in innermost_first:
-        if (file := frame.f_code.co_filename) == _RUNS:
+        if (file := frame.f_code.co_filename) in _RUNS:
             break
         if not file.startswith((_TORCH, _OURS, "<frozen")):
             return file, line

@@ -26,7 +26,7 @@ Tensors = dict[str, Tensor]
 class RunError(Exception):
     """The model or the loss raised."""
 
-    def __init__(self, error: Exception, site: Site) -> None:
+    def __init__(self, error: BaseException, site: Site) -> None:
         super().__init__(str(error))
         self.error, self.site = error, site
 
@@ -56,9 +56,15 @@ class Subject:
         self.device = gpus.pop() if gpus else torch.device("cpu")
 
     @contextmanager
-    def run(self, plan: Plan, observer: Observer | None = None) -> Iterator["Run"]:
-        """The forward pass on fresh copies of the tensors. The backward pass can be taken within the block."""
-        variant = Variant(self, plan)
+    def run(self, plan: Plan, observer: Observer | None = None, *, jitter: float = 0.0) -> Iterator["Run"]:
+        """The forward pass on fresh copies of the tensors. The backward pass can be taken within the block.
+
+        `jitter` first moves each weight at random, by up to that share of itself.
+        """
+        variant, dice = Variant(self, plan), torch.Generator(self.device).manual_seed(0)
+        for weight in variant.weights.values() if jitter else ():
+            if weight.is_floating_point() and weight.device == self.device:
+                weight.detach().mul_(torch.empty_like(weight).uniform_(1 - jitter, 1 + jitter, generator=dice))
         with undisturbed(self.device), variant.installed():
             tracker = Tracker(self.model)
             if observer:
@@ -78,7 +84,9 @@ class Subject:
                         yield
                     except (InputError, torch.OutOfMemoryError, MemoryError):
                         raise
-                    except Exception as error:
+                    except (Exception, SystemExit) as error:
+                        if "can't allocate memory" in str(error):  # a CPU's shortage is a plain RuntimeError
+                            raise MemoryError from error
                         raise RunError(error, tracker.of(error)) from error
 
             with watched():
@@ -94,12 +102,13 @@ class Variant:
         self.casts: list[tuple[str, str, Tensor, Tensor]] = []  # the owner, a description, the copy and the original
         self.stand_ins: dict[int, Tensor] = {}
         self._outside: bool | None = None
-        types = plan.types(subject.model)
+        types, self._spared = plan.types(subject.model), plan.spared(subject.model)
         for owner, _, key, tensor in places(subject.model):
             if id(tensor) not in self.stand_ins:
                 # Casting a model passes over its plain tensor attributes, and so does this.
                 copy, is_weight = self._copy(tensor, types.get(id(tensor))), isinstance(tensor, nn.Parameter)
                 self.stand_ins[id(tensor)] = copy = nn.Parameter(copy, tensor.requires_grad) if is_weight else copy
+                vars(copy).update(vars(tensor))  # people hang settings on their weights
                 self.casts.append((owner, f"the {'parameter' if is_weight else 'buffer'} {key}", copy, tensor))
         self.inputs = nested.copied(subject.inputs, self._input)
         pairs = zip(nested.tensors(self.inputs, "inputs").items(), nested.tensors(subject.inputs).values(), strict=True)
@@ -111,9 +120,8 @@ class Variant:
         }
 
     def _input(self, tensor: Tensor) -> Tensor:
-        return self._copy(tensor, self.plan.dtype if tensor.is_floating_point() else None).requires_grad_(
-            tensor.requires_grad
-        )
+        cast = tensor.is_floating_point() and tensor.dtype != self._spared
+        return self._copy(tensor, self.plan.dtype if cast else None).requires_grad_(tensor.requires_grad)
 
     def _copy(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
         return tensor.detach().to(
@@ -123,7 +131,7 @@ class Variant:
     @contextmanager
     def installed(self) -> Iterator[None]:
         model = self.subject.model
-        with standing_in(model, self.stand_ins), MODES[self.plan.mode].switches():
+        with standing_in(model, self.stand_ins), self.plan.switches():
             self.plan.shield(model)
             with torch.set_grad_enabled(self.subject.with_autograd):
                 yield

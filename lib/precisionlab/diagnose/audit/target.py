@@ -38,6 +38,7 @@ def _function(target: str) -> Callable[[], Any]:
     where, _, name = target.rpartition(":")
     if not where or not name.isidentifier():
         raise InputError(f"{target!r} names no function. {_FORM}")
+    sys.path.insert(0, str(Path.cwd()))
     if where.endswith(".py") or "/" in where:
         path = Path(where).expanduser().resolve()
         if (
@@ -46,12 +47,11 @@ def _function(target: str) -> Callable[[], Any]:
             or not spec.loader
         ):
             raise InputError(f"There is no Python file {where}. {_FORM}")
-        sys.path.append(str(path.parent))
+        sys.path.insert(0, str(path.parent))
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         with _users_code(f"Importing {where}"):
             spec.loader.exec_module(module)
     else:
-        sys.path.append(str(Path.cwd()))
         with _users_code(f"Importing {where}"):
             module = importlib.import_module(where)
     if not callable(function := getattr(module, name, None)):

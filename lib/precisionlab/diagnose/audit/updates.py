@@ -11,11 +11,11 @@ from precisionlab.errors import InputError
 from precisionlab.numerics.formats import get_format
 from precisionlab.text import percent
 
-from .causes import Cause
+from .causes import Cause, in_words
 from .isolation import standing_in, undisturbed
 from .plan import Plan
-from .sites import Site
-from .subject import Subject, Tensors, Variant
+from .sites import Site, raised_at
+from .subject import RunError, Subject, Tensors, Variant
 from .thresholds import BROKEN, DEGRADED, SAFE, Limits, verdict, worst
 
 MakeOptimizer = Callable[[list[Tensor]], torch.optim.Optimizer]
@@ -25,7 +25,7 @@ _MASTER = "Keep float32 master weights, as the amp modes do"
 @dataclass(frozen=True)
 class Updates:
     verdict: str
-    lost: float  # the share of the step, by size, that leaves its weights as they were
+    lost: float | None  # the share of the step, by size, that leaves its weights as they were
     decay_lost: float | None  # the same for weight decay, if there is any
     causes: list[tuple[Site, Cause, bool]]
 
@@ -43,10 +43,18 @@ def examine(subject: Subject, plan: Plan, gradients: Tensors, make: MakeOptimize
     """Both sides start from the mode's own weights and gradients, so that only the step's arithmetic differs."""
 
     def both(*, decay: bool) -> list[_Stepped]:
-        return [_step(subject, each, start, gradients, make, decay) for each in (plan, Plan("fp64"))]
+        try:
+            exact = _step(subject, Plan("fp64"), start, gradients, make, decay)
+        except RunError as failure:
+            raise InputError(f"The optimizer cannot take a step. {in_words(failure.error)}") from failure.error
+        return [_step(subject, plan, start, gradients, make, decay), exact]
 
     start = {name: weight.detach() for name, weight in Variant(subject, plan).weights.items() if name in gradients}
-    found, exact = both(decay=True)
+    try:
+        found, exact = both(decay=True)
+    except RunError as failure:
+        cause = Cause("exception", f"the optimizer raises {in_words(failure.error)}", f"{_MASTER}.")
+        return Updates(BROKEN, None, None, [(failure.site, cause, True)])
     op, fmt = f"{found.name}.step", get_format(plan.dtype).name
     narrow = plan.dtype.itemsize < 4  # float32 loses a little too, and there is no wider mode to advise
     result, causes = _states(found, exact, op)
@@ -96,7 +104,7 @@ def _step(
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise InputError(f"The optimizer cannot take a step in {plan.mode}: {error}") from error
+            raise RunError(error, Site("", "step", *raised_at(error))) from error
     states = {name: optimizer.state.get(weight, {}) for name, weight in weights.items()}
     after = {name: weight.detach() for name, weight in weights.items()}
     return _Stepped(after, states, groups[0], type(optimizer).__name__, decays)
