@@ -11,6 +11,8 @@ from torch import Tensor, nn
 class _Attention(nn.MultiheadAttention):
     """torch's own forward pass puts the sequence first and back again, and the compiler cannot remove those copies."""
 
+    short: Any = None  # the module of our own kernel, if that is to be used
+
     def forward(self, query: Tensor, key: Tensor, *_: Any, is_causal: bool = False, **__: Any) -> Any:
         if query is key:
             parts = F.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
@@ -19,7 +21,11 @@ class _Attention(nn.MultiheadAttention):
             weights, biases = self.in_proj_weight.split(sizes), self.in_proj_bias.split(sizes)
             parts = F.linear(query, weights[0], biases[0]), *F.linear(key, weights[1], biases[1]).chunk(2, -1)
         q, k, v = (part.unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for part in parts)
-        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training, is_causal=is_causal)
+        dropout = self.dropout if self.training else 0.0
+        if self.short is not None and q.dtype != torch.float32 and self.short.fits(q, k):
+            mixed = self.short.attend(q, k, v, dropout, bool(is_causal))
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=is_causal)
         return self.out_proj(mixed.transpose(1, 2).flatten(2)), None
 
 
@@ -47,8 +53,17 @@ class Translator(nn.Module):
         loss: Tensor = self.head(hidden, self.words.weight, sentences)
         return loss
 
-    def fuse(self, backend: str = "inductor") -> None:
-        """Compile layer by layer. The layers of a stack share their code, so this takes a sixth of the time."""
+    def fuse(self, backend: str = "inductor", *, own_attention: bool = False) -> None:
+        """Compile layer by layer. The layers of a stack share their code, so this takes a sixth of the time.
+
+        `own_attention` takes our Triton kernel where the sentences are short enough for it.
+        """
+        if own_attention:
+            from precisionlab.kernels import short_attention
+
+            for module in self.modules():
+                if isinstance(module, _Attention):
+                    module.short = short_attention
         for stack, forward in [(self.body.encoder, _encode), (self.body.decoder, _decode)]:
             compiled = torch.compile(forward, backend=backend, dynamic=False)
             for layer in stack.layers:
