@@ -143,7 +143,7 @@ def prepare(extras: list[str], wheels: Path | None, torch_index: str) -> None:
     needed = requirements(extras)
     if set(needed) <= set(stamp["installed"]):
         return
-    print("Installing packages into .venv. Without a torch to reuse, this takes a few minutes.", flush=True)
+    print("Installing packages into .venv, which can take a few minutes.", flush=True)
     if wheels:
         install_offline(needed, wheels)
     else:

@@ -235,7 +235,7 @@ def test_it_can_be_exported():
             return pl.accurate_matmul(x, x.T)
 
     a = normal(4, 5)
-    torch.testing.assert_close(torch.export.export(Model(), (a,)).module()(a), a @ a.T)
+    torch.testing.assert_close(torch.export.export(Model(), (a,), strict=False).module()(a), a @ a.T)
 
 
 def test_a_cpu_takes_plain_float32():

@@ -342,3 +342,8 @@ def test_comparing_does_not_import_torch():
 def test_notebooks_that_shrink_their_work_say_so_in_the_words_that_compare_knows():
     shrinking = catalogue.select(["04", "05", "06", "07", "08", "10", "11"])
     assert all(conditions._SMALLER.search(notebook.text) for notebook in shrinking)
+
+
+def test_naming_a_claims_part_changes_no_verdict(compared):
+    named = sample()["claims"][0] | {"part": "on speed"}
+    assert compared({"n": sample()}, {"n": sample(claims=[named])}).claims == ()

@@ -13,7 +13,8 @@ from rich.console import Console
 
 from precisionlab import record
 from precisionlab.errors import InputError
-from precisionlab.suite import bytecode, catalogue, folder, host, report, runner
+from precisionlab.suite import bytecode, catalogue, folder, harvest, host, report, runner
+from precisionlab.suite.execution import NotebookError
 from precisionlab.suite.manifest import read_manifest
 from precisionlab.suite.parameters import overrides, parse
 from precisionlab.suite.privacy import Scrubber
@@ -175,3 +176,9 @@ def test_a_name_that_is_also_a_word_is_still_taken_out_of_an_error(monkeypatch):
 def test_a_headline_that_compare_could_not_judge_is_refused():
     with pytest.raises(ValueError, match="measures must be one of speed, numerics"):
         record.headline("key", 1.0, "label", measures="time")
+
+
+def test_a_page_that_cannot_be_made_fails_only_its_notebook(tmp_path, monkeypatch):
+    monkeypatch.setattr(harvest, "notebook_page", lambda *_: int("no template"))
+    with pytest.raises(NotebookError, match="could not make its page"):
+        harvest.harvest(catalogue.select(["01"])[0], {"cells": []}, tmp_path, Scrubber(""))

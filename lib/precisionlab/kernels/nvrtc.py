@@ -64,11 +64,11 @@ class Program:
 
     def launch(self, kernel: str, blocks: int, threads: int, *arguments: Tensor | int | None, shared: int = 0) -> None:
         """Queue a kernel on the device of its first argument. A tensor is passed as a pointer, and None as null."""
-        from cuda.bindings import driver
-
         first = arguments[0]
         if not (isinstance(first, Tensor) and first.is_cuda):
             raise ValueError(f"The kernel {kernel} needs tensors on a GPU.")
+        from cuda.bindings import driver
+
         values = tuple([x if isinstance(x, int) else 0 if x is None else x.data_ptr() for x in arguments])
         types = tuple([ctypes.c_int if isinstance(x, int) else ctypes.c_void_p for x in arguments])
         with torch.cuda.device(index := first.get_device()):

@@ -4,7 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from precisionlab.errors import first_line
+
 from .catalogue import Notebook
+from .execution import NotebookError
 from .privacy import Scrubber
 from .rendering import notebook_page
 
@@ -30,7 +33,10 @@ def harvest(
     shareable = _shareable(executed, scrub)
     figures = {figure["name"]: figure for figure in records["figures"]}
     files[f"{notebook.name}.ipynb"] = json.dumps(shareable, indent=1, ensure_ascii=False).encode() + b"\n"
-    files[f"{notebook.name}.html"] = notebook_page(notebook.title, shareable, figures).encode()
+    try:
+        files[f"{notebook.name}.html"] = notebook_page(notebook.title, shareable, figures).encode()
+    except Exception as error:  # nbconvert has many kinds, and one notebook's page must not end the run
+        raise NotebookError(f"It ran, but nbconvert could not make its page: {first_line(error)}") from None
     return records, files
 
 

@@ -12,7 +12,7 @@ from precisionlab.text import aligned, counted, listed, number, percent, printab
 
 from .plan import Plan
 from .report import Audit, Finding, Outcome
-from .thresholds import SAFE, SKIPPED, Thresholds
+from .thresholds import DEGRADED, SAFE, SKIPPED, Thresholds
 
 _MOST_FINDINGS = 4  # for one mode
 _Entry = tuple[str, str, str]  # a heading, a line of code, and prose
@@ -103,6 +103,9 @@ def _summary(audit: Audit) -> list[str]:
         speedup = next(outcome.speedup for outcome in outcomes if outcome.plan == plan)
         needs = " with its plan" * bool(plan.keep) + " and a GradScaler" * _needs_scaler(audit, plan)
         lines.append(f"Recommended: {plan.mode}{needs}, at {speedup:.2f}× the speed of fp32.")
+    limit = audit.thresholds.output[0]
+    if close := [mode for mode, each in audit.modes.items() if each.verdict == DEGRADED and (each.error or 0) <= limit]:
+        lines.append(f"In {', '.join(close)} the outputs are close, and the verdict comes from the findings below.")
     for note in dict.fromkeys(outcome.note for outcome in outcomes if outcome.note):
         alike = [outcome for outcome in outcomes if outcome.note == note]
         modes = ", ".join(dict.fromkeys(outcome.plan.mode for outcome in alike))
@@ -155,9 +158,8 @@ def _starred(name: str) -> str:
 def _plan_entry(repair: Outcome) -> _Entry:
     mode, keep = repair.plan.mode, repair.plan.keep
     kept = f"{listed(keep, 6)} in float32 ({percent(repair.share_kept)} of the weights)"
+    weights = f", with {percent(repair.share_kept)} of the weights," if repair.share_kept else ""
     if len(keep) > 6:
         return f"Plan: keep {kept}. It was run, and is safe.", f"report.plans[{mode!r}].apply(model)", ""
-    heading = (
-        f"Plan: keep {counted(len(keep), 'module')}, with {percent(repair.share_kept)} of the weights, in float32."
-    )
+    heading = f"Plan: keep {counted(len(keep), 'module')}{weights} in float32."
     return f"{heading} It was run, and is safe.", f"pl.Plan({mode!r}, keep={list(keep)}).apply(model)", ""

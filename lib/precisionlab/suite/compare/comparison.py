@@ -117,6 +117,8 @@ def _claim_changes(results: _Pairs) -> Iterator[ClaimChange]:
     stated = {number: row["claim"] for number, row in claims.by_number().items()}
     for name, pair in results.items():
         before, after = map(_verdicts, pair)
+        divided_otherwise = {number for number, _ in before.keys() ^ after.keys()}
+        before, after = (_joined(side, divided_otherwise) for side in (before, after))
         for number, part in sorted(before | after):
             x, y = (" / ".join(side.get((number, part), [claims.NOT_RUN])) for side in (before, after))
             if x != y:
@@ -128,6 +130,14 @@ def _verdicts(result: Entry) -> dict[tuple[int, str], list[str]]:
     found: dict[tuple[int, str], list[str]] = {}
     for finding in result["claims"]:
         found.setdefault((finding["number"], str(finding.get("part", ""))), []).append(finding["verdict"])
+    return found
+
+
+def _joined(verdicts: dict[tuple[int, str], list[str]], numbers: set[int]) -> dict[tuple[int, str], list[str]]:
+    """Parts that do not pair up between the runs are compared together."""
+    found: dict[tuple[int, str], list[str]] = {}
+    for (number, part), each in verdicts.items():
+        found.setdefault((number, "" if number in numbers else part), []).extend(each)
     return found
 
 

@@ -117,7 +117,7 @@ def _remarks(remarks: Iterable["Remark"], found: "Comparison") -> list[str]:
 
 def _names(notebooks: tuple[str, ...], found: "Comparison") -> str:
     if len(notebooks) > 1 and notebooks == found.notebooks:
-        return f"all {len(notebooks)} shared notebooks"
+        return "both shared notebooks" if len(notebooks) == 2 else f"all {len(notebooks)} shared notebooks"
     return ", ".join(notebooks)
 
 
