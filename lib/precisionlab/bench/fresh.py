@@ -66,9 +66,8 @@ def run_trials(trials: Sequence[Trial], device: torch.device, size: int) -> list
             for family, parent, found in zip(families, parents, errors, strict=True):
                 for i, error, times in zip(family, found, parent.answer(ask=True), strict=True):
                     results[i] = error if "failure" in error else error | times
-        nvml.wait_until(
-            lambda: card.processes() <= others, 10
-        )  # killed trials are slow to leave, and look like other users
+        # Killed trials are slow to leave, and look like other users.
+        nvml.wait_until(lambda: card.processes() <= others, 10)
     return [results[i] for i in range(len(trials))]
 
 

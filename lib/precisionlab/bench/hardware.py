@@ -28,14 +28,19 @@ class DeviceError(InputError):
     """The device that was asked for, or the GPU that is in the machine, cannot be used."""
 
 
+def checked_device(name: str) -> str:
+    """The name in lower case, if it has the form of one."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := name.lower()):
+        raise DeviceError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
+    return name
+
+
 def choose_device(name: str | torch.device = "auto") -> torch.device:
     """Resolve "auto", "cpu", "cuda" or "cuda:N", and make a GPU the current one.
 
     "auto" is the CPU only if the machine has no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides them all.
     """
-    name = str(name).strip().lower()
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
-        raise DeviceError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
+    name = checked_device(str(name).strip())
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
     if name == "cpu" or (name == "auto" and hidden):
         return torch.device("cpu")

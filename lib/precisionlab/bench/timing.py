@@ -1,6 +1,5 @@
 """`measure` and `race`: how long does it take, and how sure are we?"""
 
-import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -105,8 +104,7 @@ def race(
     if not (tolerance > 0 and seconds > 0 and min_samples >= 1):
         raise ValueError("tolerance, max_seconds and min_samples must be positive")
 
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", named := str(device or "auto").lower()):
-        raise ValueError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
+    named = hardware.checked_device(str(device or "auto"))
     where = None if named == "auto" else torch.device(named)
     if where is not None and where.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"Cannot time on {where}: torch sees no GPU.")

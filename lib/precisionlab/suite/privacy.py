@@ -40,21 +40,18 @@ class Scrubber:
             return {key: item if key in ("image/png", "image/jpeg") else self(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self(item) for item in value]
-        return self._text(value) if isinstance(value, str) else value
+        return self._text(value, self._names) if isinstance(value, str) else value
 
     def strictly(self, text: str) -> str:
         """For an error, which is where a name is likely to be the name."""
-        text = self._text(text)
-        for pattern, replacement in self._all_names.items():
-            text = pattern.sub(replacement, text)
-        return text
+        return self._text(text, self._all_names)
 
-    def _text(self, text: str) -> str:
+    def _text(self, text: str, names: dict[re.Pattern[str], str]) -> str:
         text = _SERIAL.sub("GPU", _COLOUR.sub("", text))
         for path in sorted((path for path in self._known if len(path) > 1), key=len, reverse=True):
             short = self._known[path].replace("\\", r"\\")
             text = re.sub(rf"(?<![\w<…]){re.escape(path)}(?![\w-])", short, text)
         text = _PATH.sub(lambda path: f"…/{Path(path[0]).name}", text).replace("……", "…")
-        for pattern, replacement in self._names.items():
+        for pattern, replacement in names.items():
             text = pattern.sub(replacement, text)
         return text

@@ -100,7 +100,7 @@ class Blame:
 
     def stored(self, step: Step) -> None:
         """A parameter, buffer or input that the mode casts."""
-        self.judge(step, [], float, float)
+        self.judge(step, [], harm_of_overflow=lambda: 0.0, error_of_inputs=lambda: 0.0)
         state = self._state(step.result)
         for suspect in state.overflows:
             suspect.sure |= not state.masks_only

@@ -15,7 +15,7 @@ from precisionlab.text import number, percent
 
 from .arithmetic import OPERANDS
 from .distance import Distance, distance, worst_pair
-from .sites import Site
+from .sites import Site, place_of
 
 DIFFERENCES = {"add", "sub", "rsub"}
 # These only pick numbers. A share of a tensor can be further off than the whole, through no fault of theirs.
@@ -157,7 +157,7 @@ def jump(step: Step, rounded_at: Site | None) -> Cause:
         return Cause("rounding", f"in {step.format.name}, {growth}.", f"{_IN_FLOAT32}.")
     inputs = [x for x in tree_leaves(step.args) if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
     size = number(max((float(x.abs().masked_fill(~(x > -6e4), 0).max()) for x in inputs), default=0))  # but for masks
-    source = f" They were rounded by {describe(rounded_at)}." if rounded_at else ""
+    source = f" They were rounded by {place_of(rounded_at.op, rounded_at.module)}." if rounded_at else ""
     fix = f"{_IN_FLOAT32}, from that rounding on"
     if step.name in DIFFERENCES | _SUMS or "norm" in step.name:
         return Cause(
@@ -169,10 +169,6 @@ def jump(step: Step, rounded_at: Site | None) -> Cause:
     subject = "it" if name == step.site.op.replace("_", " ") else f"its {name}"
     detail = f"{subject} responds to the absolute error of its inputs, which reach {size}, so {growth}.{source}"
     return Cause("amplification", detail, f"{fix}.")
-
-
-def describe(site: Site) -> str:
-    return f"{site.op} in {site.module or 'the model itself'}"
 
 
 def absorbs(step: Step) -> bool:

@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-import re
 import textwrap
 from collections.abc import Callable
 from html import escape
@@ -12,6 +11,7 @@ from precisionlab.text import aligned, counted, listed, number, percent, printab
 
 from .plan import Plan
 from .report import Audit, Finding, Outcome
+from .sites import in_any_layer, place_of
 from .thresholds import DEGRADED, SAFE, SKIPPED, Thresholds
 
 _MOST_FINDINGS = 4  # for one mode
@@ -48,8 +48,8 @@ def as_html(audit: Audit) -> str:
     parts += [f"<p>{_safe(line)}</p>" for line in _summary(audit)]
     for heading, entries in _sections(audit).items():
         items = (zip(entry, ("i", "code", "span"), strict=True) for entry in entries)
-        listed = ("<br>".join(f"<{tag}>{_safe(words)}</{tag}>" for words, tag in item if words) for item in items)
-        parts.append(f"<p><b>{heading}</b></p><ul>{''.join(f'<li>{item}</li>' for item in listed)}</ul>")
+        written = ("<br>".join(f"<{tag}>{_safe(words)}</{tag}>" for words, tag in item if words) for item in items)
+        parts.append(f"<p><b>{heading}</b></p><ul>{''.join(f'<li>{item}</li>' for item in written)}</ul>")
     if any(len(outcome.layers) > 1 for outcome in audit.modes.values()):
         figure, image = audit.plot(), io.BytesIO()
         figure.savefig(image, format="png", dpi=96, bbox_inches="tight")
@@ -127,7 +127,9 @@ def _sections(audit: Audit) -> dict[str, list[_Entry]]:
     for mode, outcome in audit.modes.items():
         groups: dict[tuple[str, ...], list[Finding]] = {}
         for finding in (each for each in audit.findings if each.mode == mode):
-            groups.setdefault((finding.kind, finding.op, finding.source, _starred(finding.module)), []).append(finding)
+            groups.setdefault((finding.kind, finding.op, finding.source, in_any_layer(finding.module)), []).append(
+                finding
+            )
         ranked = sorted(groups, key=lambda key: not groups[key][0].harmful)
         entries = [_entry(groups[key], told.setdefault(key, mode)) for key in ranked[:_MOST_FINDINGS]]
         if rest := sum(len(groups[key]) for key in ranked[_MOST_FINDINGS:]):
@@ -141,25 +143,20 @@ def _sections(audit: Audit) -> dict[str, list[_Entry]]:
 
 def _entry(group: list[Finding], first_told_in: str) -> _Entry:
     finding = group[0]
-    heading = f"{finding.kind} at {finding.op} in {finding.module or 'the model itself'}"
-    heading += f", and in {len(group) - 1} more like it" * (len(group) > 1) + f" ({finding.source})" * bool(
-        finding.source
-    )
+    heading = f"{finding.kind} at {place_of(finding.op, finding.module)}"
+    heading += f", and in {len(group) - 1} more like it" if group[1:] else ""
+    heading += f" ({finding.source})" if finding.source else ""
     heading = heading if finding.harmful else f"Take care: {heading}"
     if first_told_in != finding.mode:
         return f"{heading}, as in {first_told_in}", "", ""
     return heading, finding.code, f"{finding.detail[0].upper()}{finding.detail[1:]} {finding.fix}"
 
 
-def _starred(name: str) -> str:
-    return re.sub(r"\d+", "*", name)
-
-
 def _plan_entry(repair: Outcome) -> _Entry:
     mode, keep = repair.plan.mode, repair.plan.keep
-    kept = f"{listed(keep, 6)} in float32 ({percent(repair.share_kept)} of the weights)"
-    weights = f", with {percent(repair.share_kept)} of the weights," if repair.share_kept else ""
     if len(keep) > 6:
+        kept = f"{listed(keep, 6)} in float32 ({percent(repair.share_kept)} of the weights)"
         return f"Plan: keep {kept}. It was run, and is safe.", f"report.plans[{mode!r}].apply(model)", ""
+    weights = f", with {percent(repair.share_kept)} of the weights," if repair.share_kept else ""
     heading = f"Plan: keep {counted(len(keep), 'module')}{weights} in float32."
     return f"{heading} It was run, and is safe.", f"pl.Plan({mode!r}, keep={list(keep)}).apply(model)", ""

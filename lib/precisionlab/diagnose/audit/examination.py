@@ -19,13 +19,12 @@ from .cost import Costs
 from .plan import NO_INT8, Plan
 from .report import Audit, Finding, Outcome
 from .search import Search, share_kept
-from .sites import Site
-from .subject import Subject
+from .sites import Site, place_of
+from .subject import OUT_OF_MEMORY, Subject
 from .thresholds import DEGRADED, SAFE, SKIPPED, Thresholds, worst
 from .trial import Bench, OutputError, Trial
 
 DEFAULT_MODES = ("fp32", "tf32", "amp-bf16", "amp-fp16", "bf16", "fp16", "fp16-acc", "fp8")
-_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 _WORTH_IT = 1.05
 
 
@@ -57,7 +56,7 @@ def audit(
         Plan("fp32", kept).check(model)
         try:
             examination = _Examination(Bench(subject, limits, error), optimizer, search=plan)
-        except _OUT_OF_MEMORY:
+        except OUT_OF_MEMORY:
             raise InputError(
                 "The float64 reference does not fit in memory. Use a smaller batch, or fewer layers."
             ) from None
@@ -67,14 +66,11 @@ def audit(
 
 
 def mode_names(modes: str | Iterable[str] | None) -> list[str]:
-    given = (
-        DEFAULT_MODES
-        if modes is None
-        else [modes]
-        if isinstance(modes, str) or not isinstance(modes, Iterable)
-        else modes
-    )
-    names = [get_mode(name).name for name in given]
+    if modes is None:
+        modes = DEFAULT_MODES
+    elif isinstance(modes, str) or not isinstance(modes, Iterable):
+        modes = [modes]
+    names = [get_mode(name).name for name in modes]
     if not names:
         raise InputError("modes is empty. Leave it out to audit them all.")
     return list(dict.fromkeys(names))
@@ -94,7 +90,7 @@ class _Examination:
             return
         try:
             self._examine(plan)
-        except _OUT_OF_MEMORY:
+        except OUT_OF_MEMORY:
             self.modes.setdefault(plan.mode, Outcome(plan, SKIPPED, note="it ran out of memory"))
 
     def _examine(self, plan: Plan) -> None:
@@ -185,7 +181,7 @@ def _timed(outcome: Outcome, costs: Callable[[], Costs]) -> Outcome:
 def _finding(mode: str, site: Site, cause: Cause, harmful: bool) -> Finding:
     if mode == "fp32" and cause.kind not in ("update", "decay"):
         cause = replace(cause, fix="Rearrange the formula, or compute this part in float64.")
-    place = causes.describe(site) + f" ({site.source})" * bool(site.source)
+    place = place_of(site.op, site.module) + f" ({site.source})" * bool(site.source)
     message = f"{cause.kind} at {place}: {cause.detail} {cause.fix}"
     return Finding(
         mode, site.module, site.op, cause.kind, message, site.source, site.code, cause.detail, cause.fix, harmful

@@ -40,14 +40,14 @@ class LossScales:
     def _overflows(self, power: int) -> bool:
         return not all(each.to_dense().isfinite().all() for each in self._gradients(2.0**power).values())
 
-    def harm(self, power: int) -> float:
-        """How far the gradient at this scale is from that at the best. The forward pass's own error drops out."""
-        return gradient_error(self.at(power), self.at_best)
+    def harm(self, gradients: Tensors) -> float:
+        """How far the gradients at some scale are from those at the best. The forward pass's own error drops out."""
+        return gradient_error(gradients, self.at_best)
 
     def safe(self, allowed: float) -> tuple[float, float] | None:
         """The scales that overflow nowhere, and do no more harm than is `allowed`."""
         if self.top is None:
             return None
         powers = range(_POWERS[0], self.best + 1)
-        lowest = _POWERS[0] + bisect.bisect_left(powers, True, key=lambda power: self.harm(power) <= allowed)
+        lowest = _POWERS[0] + bisect.bisect_left(powers, True, key=lambda power: self.harm(self.at(power)) <= allowed)
         return 2.0**lowest, 2.0**self.top

@@ -1,11 +1,11 @@
 """Finding a few modules that, kept in float32, make a mode safe. Every candidate is run."""
 
-import re
 from collections.abc import Iterable
 
 from torch import nn
 
 from .plan import Plan
+from .sites import in_any_layer
 from .thresholds import SAFE
 from .trial import Bench, Diagnosis, Trial
 
@@ -62,8 +62,8 @@ class Search:
 
     def _with_twins(self, names: set[str]) -> set[str]:
         """Add the same module of every other layer, since an error in the first hides those in the rest."""
-        kinds = {(_pattern(name), type(self.modules[name])) for name in names}
-        return {name for name, module in self.modules.items() if (_pattern(name), type(module)) in kinds}
+        kinds = {(in_any_layer(name), type(self.modules[name])) for name in names}
+        return {name for name, module in self.modules.items() if (in_any_layer(name), type(module)) in kinds}
 
     def _parent(self, name: str) -> str:
         """A list of modules is never called, so keeping it would do nothing."""
@@ -84,10 +84,6 @@ def share_kept(model: nn.Module, plan: Plan) -> float:
 def _culprits(diagnosis: Diagnosis) -> set[str]:
     guilty = [suspect for suspect, harmful in diagnosis.suspects if harmful and not suspect.vague]
     return {site.module for suspect in guilty for site in (suspect.site, suspect.rounded_at) if site}
-
-
-def _pattern(name: str) -> str:
-    return re.sub(r"\d+", "#", name)
 
 
 def _ancestors(name: str) -> list[str]:

@@ -69,6 +69,15 @@ class Tracker:
         return Site(self._stack[-1], self.op or "forward", *raised_at(error))
 
 
+def in_any_layer(module: str) -> str:
+    """A module's name without its numbers, which its twins in other layers share."""
+    return re.sub(r"\d+", "*", module)
+
+
+def place_of(op: str, module: str) -> str:
+    return f"{op} in {module or 'the model itself'}"
+
+
 def raised_at(error: BaseException) -> tuple[str, int]:
     return _line(reversed(list(traceback.walk_tb(error.__traceback__))))
 

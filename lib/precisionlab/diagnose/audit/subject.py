@@ -21,6 +21,7 @@ from .plan import Plan
 from .sites import Site, Tracker
 
 Tensors = dict[str, Tensor]
+OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 
 class RunError(Exception):
@@ -61,10 +62,9 @@ class Subject:
 
         `jitter` first moves each weight at random, by up to that share of itself.
         """
-        variant, dice = Variant(self, plan), torch.Generator(self.device).manual_seed(0)
-        for weight in variant.weights.values() if jitter else ():
-            if weight.is_floating_point() and weight.device == self.device:
-                weight.detach().mul_(torch.empty_like(weight).uniform_(1 - jitter, 1 + jitter, generator=dice))
+        variant = Variant(self, plan)
+        if jitter:
+            variant.jitter(jitter)
         with undisturbed(self.device), variant.installed():
             tracker = Tracker(self.model)
             if observer:
@@ -82,7 +82,7 @@ class Subject:
                         modes.enter_context(in_float64())
                     try:
                         yield
-                    except (InputError, torch.OutOfMemoryError, MemoryError):
+                    except (InputError, *OUT_OF_MEMORY):
                         raise
                     except (Exception, SystemExit) as error:
                         if "can't allocate memory" in str(error):  # a CPU's shortage is a plain RuntimeError
@@ -127,6 +127,12 @@ class Variant:
         return tensor.detach().to(
             widened(tensor.dtype) if self.plan.mode == "fp64" else dtype or tensor.dtype, copy=True
         )
+
+    def jitter(self, share: float) -> None:
+        dice = torch.Generator(self.subject.device).manual_seed(0)
+        for weight in self.weights.values():
+            if weight.is_floating_point() and weight.device == self.subject.device:
+                weight.detach().mul_(torch.empty_like(weight).uniform_(1 - share, 1 + share, generator=dice))
 
     @contextmanager
     def installed(self) -> Iterator[None]:

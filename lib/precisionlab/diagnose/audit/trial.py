@@ -134,7 +134,8 @@ class Bench:
         else:
             scales = LossScales(gradients)
             trial.scale = 2.0**scales.best if mode.mixed else 1.0  # GradScaler refuses fp16 weights
-            trial.gradients, trial.unscaled_error = scales.at_best if mode.mixed else scales.at(0), scales.harm(0)
+            unscaled = scales.at(0)
+            trial.gradients, trial.unscaled_error = scales.at_best if mode.mixed else unscaled, scales.harm(unscaled)
             if not briefly:
                 least = gradient_error(scales.at_best, self.gradients)
                 trial.loss_scales = scales.safe(min(max(least, 1e-3), 0.05)) if math.isfinite(least) else None

@@ -59,7 +59,8 @@ def examine(subject: Subject, plan: Plan, gradients: Tensors, make: MakeOptimize
     narrow = plan.dtype.itemsize < 4  # float32 loses a little too, and there is no wider mode to advise
     result, causes = _states(found, exact, op)
     lost, shares = _lost(found.weights, start, exact.weights, start)
-    stuck = [name for name, share in shares.items() if narrow and share > limits[1] and _matters(name, gradients)]
+    real = _with_real_gradients(gradients) if narrow else set()
+    stuck = [name for name, share in shares.items() if share > limits[1] and name in real]
     if lost > limits[0] or stuck:
         name = max(stuck or shares, key=shares.__getitem__)
         detail = (
@@ -75,8 +76,8 @@ def examine(subject: Subject, plan: Plan, gradients: Tensors, make: MakeOptimize
         plain, plain_exact = both(decay=False)
         decay_lost, shares = _lost(found.weights, plain.weights, exact.weights, plain_exact.weights)
         if decay_lost > limits[1]:
-            cause = Cause("decay", f"{percent(decay_lost)} of the weight decay rounds away in {fmt}.", f"{_MASTER}.")
-            cause = cause if narrow else Cause("decay", cause.detail, "Raise the decay, or apply it every few steps.")
+            fix = f"{_MASTER}." if narrow else "Raise the decay, or apply it every few steps."
+            cause = Cause("decay", f"{percent(decay_lost)} of the weight decay rounds away in {fmt}.", fix)
             causes.append((_site(max(shares, key=shares.__getitem__), op), cause, narrow))
             result = worst(result, DEGRADED) if narrow else result
     return Updates(result, lost, decay_lost, causes)
@@ -122,10 +123,11 @@ def _lost(
     return lost / (total or 1), {name: part / (whole or 1) for name, (part, whole) in sums.items()}
 
 
-def _matters(name: str, gradients: Tensors) -> bool:
+def _with_real_gradients(gradients: Tensors) -> set[str]:
     """A gradient that should be zero is rounding noise, and an update from it is better lost."""
     sizes = {key: float(each.to_dense().abs().max()) for key, each in gradients.items() if each.numel()}
-    return sizes.get(name, 0) > 1e-2 * max(sizes.values())
+    least = 1e-2 * max(sizes.values(), default=0)
+    return {name for name, size in sizes.items() if size > least}
 
 
 def _states(found: _Stepped, exact: _Stepped, op: str) -> tuple[str, list[tuple[Site, Cause, bool]]]:
