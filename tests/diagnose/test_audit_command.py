@@ -134,3 +134,12 @@ def test_the_json_is_strict_and_names_stay_text(tmp_path):
     assert saved["findings"][0]["module"] == name and saved["modes"]["fp16"]["error"] == "inf"
     page = report._repr_html_()
     assert "<script>" not in page and "&lt;script&gt;" in page and "<img" in page and "\x1b" not in str(report)
+
+
+@pytest.mark.parametrize("place", [0, 13, 22])
+def test_the_chart_of_a_deep_model_names_the_layer_with_the_largest_error(place):
+    layers = [Formula(lambda x: x + 0) for _ in range(35)]
+    layers[place : place + 2] = Formula(lambda x: x + 1000 - 1000), Formula(lambda x: x + 100)
+    report = pl.audit(nn.Sequential(*layers), torch.linspace(0.1, 1, 50), "bf16", speed=False)
+    names = [label.get_text() for label in report.plot().axes[0].get_xticklabels()]
+    assert str(place) in names and "output" in names and len(names) <= 10

@@ -33,7 +33,7 @@ def error_by_layer(audit: Audit) -> Figure:
             ax.plot(errors.index(math.inf), top, "X", color=colour, markersize=9)
             ax.set_title("A cross marks the first infinity or NaN")
     ax.axhline(limit, **plots.GUIDE, label="limit for outputs")
-    ticks = range(len(names) - 1, -1, -math.ceil(len(names) / _MOST_TICKS))
+    ticks = _ticks([max((each.layers.get(name, 0) for each in outcomes.values()), default=0) for name in names])
     paths = zip(*(names[tick].split(".")[:-1] for tick in ticks[1:]), strict=False)
     shared = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, paths))
     labels = [_shortened(names[tick].removeprefix(f"{shared}.")) or "output" for tick in ticks]
@@ -41,6 +41,15 @@ def error_by_layer(audit: Audit) -> Figure:
     ax.set_xticks(ticks, labels, rotation=35, ha="right", fontsize=8, parse_math=False)
     plots.label_lines(ax)
     return fig
+
+
+def _ticks(errors: list[float]) -> list[int]:
+    """The output, and then the layers with the largest errors, as long as their names have room."""
+    chosen, gap = [len(errors) - 1], math.ceil(len(errors) / _MOST_TICKS)
+    for layer in sorted(range(len(errors)), key=errors.__getitem__, reverse=True):
+        if all(abs(layer - other) >= gap for other in chosen):
+            chosen.append(layer)
+    return sorted(chosen, reverse=True)
 
 
 def _shortened(name: str) -> str:
