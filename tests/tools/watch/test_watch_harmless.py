@@ -155,8 +155,21 @@ def test_evaluation_without_no_grad_holds_bounded_memory(monkeypatch):
         first = weakref.ref(model(torch.randn(4, 8)))
         for _ in range(40):
             model(torch.randn(4, 8)).sum()
-        gc.collect(0)
         assert first() is None and len(watch._follower._recorder.entries) < 20
+
+
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_the_outputs_of_earlier_steps_are_freed_without_the_garbage_collector(wait, autocast, request):
+    model = seeded()
+    outputs = []
+    model.last.register_forward_hook(lambda _module, _inputs, output: outputs.append(weakref.ref(output)))
+    optimizer = torch.optim.Adam(model.parameters())
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with pl.watch(model, optimizer, every=2, wait=wait):
+        train(model, optimizer, steps=5, micro=2, autocast=autocast)
+        assert [output() for output in outputs] == [None] * 10
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])

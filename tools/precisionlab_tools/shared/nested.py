@@ -14,24 +14,28 @@ def tensors(value: Any, name: str = "", *, caches: bool = True) -> dict[str, Ten
     `caches=False` leaves out the keys and values that a model from transformers stores for the next token.
     """
     found: dict[str, Tensor] = {}
-    seen: set[int] = set()
-
-    def visit(item: Any, path: str) -> None:
-        if isinstance(item, Tensor):
-            found[path] = item
-            return
-        if id(item) in seen or isinstance(item, nn.Module | type | ModuleType | FunctionType):
-            return
-        seen.add(id(item))
-        if isinstance(item, list | tuple):
-            for index, each in enumerate(item):
-                visit(each, f"{path}[{index}]")
-        elif caches or not type(item).__name__.endswith("Cache"):
-            for key, each in _members(item).items():
-                visit(each, f"{path}.{key}")
-
-    visit(value, name)
+    _collect(value, name, found, set(), caches)
     return found
+
+
+def _collect(item: Any, path: str, found: dict[str, Tensor], seen: set[int], caches: bool) -> None:
+    """Add the tensors inside `item` to `found`.
+
+    As a nested function that calls itself, this would be a reference cycle. The tensors would then stay in memory
+    until Python's garbage collector next ran, which can be dozens of training steps later.
+    """
+    if isinstance(item, Tensor):
+        found[path] = item
+        return
+    if id(item) in seen or isinstance(item, nn.Module | type | ModuleType | FunctionType):
+        return
+    seen.add(id(item))
+    if isinstance(item, list | tuple):
+        for index, each in enumerate(item):
+            _collect(each, f"{path}[{index}]", found, seen, caches)
+    elif caches or not type(item).__name__.endswith("Cache"):
+        for key, each in _members(item).items():
+            _collect(each, f"{path}.{key}", found, seen, caches)
 
 
 def _members(item: Any) -> Mapping[Any, Any]:
