@@ -80,7 +80,7 @@ def fit(measured: list[ShapeTimes]) -> tuple[dict[str, float], float]:
     rows = []
     for times in measured:
         for route, seconds in times.routes.items():
-            counts = choice.work(times.shape.sizes, route, multiprocessors)
+            counts = choice.work(times.shape.sizes, route, multiprocessors, contiguous=times.shape.layout == "x @ w.T")
             rows.append([counts[unit] * choice.SECONDS[unit] / seconds for unit in GPU_UNITS])
     shares = np.array(rows)
     factors = np.ones(len(GPU_UNITS))

@@ -24,22 +24,22 @@ _LEAST_SPEEDUP = 1.15
 
 # The seconds that each unit of work takes on an H100. In one *wave*, every multiprocessor computes one tile.
 SECONDS = {
-    # Fitted to ten shapes
-    "split call": 25e-6,
-    "split wave": 7.5e-6,
-    "split wave and term": 17e-9,
-    "byte": 1 / 2.7e12,
-    # Estimates. Triton's own tf32x3, with the widest of these tiles, takes 43 ns for each wave and term.
-    "direct wave": 8e-6,
-    "direct wave and term": 24e-9,
-    "direct wave, term and column": 0.22e-9,
-    "adding slices": 5e-6,
-    # Estimates for a slow host
-    "host call": 20e-6,
-    "host launch": 8e-6,
+    "split call": 8.4e-6,
+    "split wave": 8.6e-6,
+    "split wave and term": 15.4e-9,
+    "byte": 1 / 2.3e12,
+    "direct wave": 2.5e-6,
+    "direct wave and term": 15.3e-9,
+    "direct wave, term and column": 0.24e-9,
+    "adding slices": 3.2e-6,
+    # On a host that launches slowly
+    "host call": 22e-6,
+    "host launch": 9e-6,
 }
 _PLAIN_FLOPS_PER_MULTIPROCESSOR = 0.39e12  # cuBLAS at its best, which is 51 TFLOP/s on an H100
-_BYTES_PER_NUMBER = 12  # splitting reads each float32 number twice at worst, and writes its two fp16 parts
+_PLAIN_BYTES_PER_SECOND = 2.7e12
+_BYTES_PER_NUMBER = 12  # splitting reads each float32 number twice, and writes its two fp16 parts
+_BYTES_PER_CONTIGUOUS_NUMBER = 8  # in a linear layer's layout it reads each only once
 _BYTES_PER_COPIED_NUMBER = 24  # the direct path may transpose its smaller operand, at a third of a plain copy's speed
 
 
@@ -112,8 +112,13 @@ def _tiles(shape: tuple[int, int, int, int], path: str) -> int:
     return batch * row_tiles * tile_count(n)
 
 
-def work(shape: tuple[int, int, int, int], route: Route, multiprocessors: int) -> dict[str, int]:
-    """Count the units of work in a (batch, M, N, K) matmul on tensor cores, under the names that SECONDS has."""
+def work(
+    shape: tuple[int, int, int, int], route: Route, multiprocessors: int, *, contiguous: bool = False
+) -> dict[str, int]:
+    """Count the units of work in a (batch, M, N, K) matmul on tensor cores, under the names that SECONDS has.
+
+    The count is for the worst layout, unless both operands are known to be `contiguous` along K.
+    """
     batch, m, n, k = shape
     terms = slice_blocks(k, route.slices) * BLOCK_TERMS
     waves = ceil_div(_tiles(shape, route.path) * route.slices, multiprocessors)
@@ -124,10 +129,11 @@ def work(shape: tuple[int, int, int, int], route: Route, multiprocessors: int) -
         counts["split call"] = 1
         counts["split wave"] = waves
         counts["split wave and term"] = waves * terms
-        counts["byte"] = _BYTES_PER_NUMBER * batch * (tile_count(m) + tile_count(n)) * TILE_ROWS * route.slices * terms
+        numbers = batch * (tile_count(m) + tile_count(n)) * TILE_ROWS * route.slices * terms
+        counts["byte"] = numbers * (_BYTES_PER_CONTIGUOUS_NUMBER if contiguous else _BYTES_PER_NUMBER)
     else:
         counts["host launch"] = 2
-        counts["byte"] = _BYTES_PER_COPIED_NUMBER * batch * min(m, n) * k
+        counts["byte"] = 0 if contiguous else _BYTES_PER_COPIED_NUMBER * batch * min(m, n) * k
         counts["direct wave"] = waves
         counts["direct wave and term"] = waves * terms
         counts["direct wave, term and column"] = waves * terms * direct_width(m, n)
@@ -147,5 +153,5 @@ def plain_seconds(shape: tuple[int, int, int, int], multiprocessors: int) -> flo
     """Predict the time of cuBLAS's float32 matmul, erring on the short side."""
     batch, m, n, k = shape
     computing = 2 * batch * m * n * k / (multiprocessors * _PLAIN_FLOPS_PER_MULTIPROCESSOR)
-    moving = 4 * batch * (m * k + k * n + m * n) * SECONDS["byte"]
+    moving = 4 * batch * (m * k + k * n + m * n) / _PLAIN_BYTES_PER_SECOND
     return math.hypot(computing, moving)  # the two overlap, but not fully

@@ -89,11 +89,12 @@ def launch_and_bind(
     compiled = kernel[(programs,)](*tensors, *integers, **options)
     if not compiled or interpreting():
         return None
+    # This is how torch.compile launches Triton kernels. The three Nones stand for a profiler's data and hooks.
+    run = compiled.run
+    fixed = (compiled.function, compiled.packed_metadata, None, None, None)
 
     def relaunch(stream: int, addresses: Sequence[int]) -> None:
-        # This is how torch.compile launches Triton kernels. The three Nones stand for a profiler's data and hooks.
-        metadata = compiled.packed_metadata
-        compiled.run(programs, 1, 1, stream, compiled.function, metadata, None, None, None, *addresses, *integers)
+        run(programs, 1, 1, stream, *fixed, *addresses, *integers)
 
     return relaunch
 
