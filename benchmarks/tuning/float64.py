@@ -26,7 +26,7 @@ SIDE = 8192
 COUNT = 15
 OPERAND_SETTINGS = [(16, 4), (8, 2), (32, 8)]  # rows and warps; the first of each list is the default
 REBUILD_SETTINGS = [(4, 4), (2, 4), (1, 1), (8, 8)]
-HOPPER_TILINGS = [product.HopperTiling(*each) for each in [(4, 8), (4, 4), (4, 16), (3, 8)]]
+HOPPER_TILINGS = [product.HopperTiling(*each) for each in [(3, 8), (3, 4), (3, 16), (4, 8), (4, 16)]]
 TRITON_TILINGS = [product.PORTABLE_TILING, product.TritonTiling(128, 4, 3), product.TritonTiling(256, 8, 2)]
 SHAPES = [(2048,) * 3, (3072,) * 3, (4096,) * 3, (6144,) * 3, (8192,) * 3, (8192, 8192, 2048), (2048, 2048, 32768)]
 

@@ -40,8 +40,9 @@ def start_compiling(counts: Sequence[int], device: torch.device) -> Precompilati
 
 
 def _prepare_operands(device: torch.device) -> None:
-    """Run the first two steps in both layouts, and with integers of both lengths."""
+    """Choose the moduli, and run the first two steps in both layouts and with integers of both lengths."""
     x = torch.ones(1, 256, 256, dtype=torch.float64, device=device)
+    chosen_moduli(x, x)
     for operand, count in [(x.mT, 15), (x.mT, MOST_MODULI), (x, MOST_MODULI)]:
         to_residues(operand, row_norms(operand).logs, count, log_limit(count, 256))
 

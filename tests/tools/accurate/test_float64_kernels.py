@@ -10,7 +10,7 @@ from helpers import assert_same_bits
 from kernel_targets import assert_kernels_fit
 
 from precisionlab.bench import hardware
-from precisionlab_tools.accurate.float64 import choice, reference
+from precisionlab_tools.accurate.float64 import choice, overlap, reference
 from precisionlab_tools.accurate.float64.matmul import float64_matmul
 from precisionlab_tools.accurate.float64.moduli import MODULI, modulus_product
 from precisionlab_tools.accurate.float64.panels import workspace_bytes
@@ -18,7 +18,7 @@ from precisionlab_tools.shared import nvrtc
 from precisionlab_tools.shared.triton_support import triton_missing
 
 pytest.importorskip("triton")
-from precisionlab_tools.accurate.float64 import kernel_path, norms, product, rebuild, residues
+from precisionlab_tools.accurate.float64 import kernel_path, norms, product, rebuild, residues, totals
 
 
 @pytest.fixture
@@ -75,6 +75,17 @@ def test_batches_panels_and_sums_in_parts(kernel_device, monkeypatch):
     assert_matches_numpy(normal(1, 260, 130), normal(1, 3, 130), 4, kernel_device)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [150, 4500])
+def test_the_running_totals_are_those_of_plain_pytorch(k, kernel_device):
+    for name, (a, b) in hard_cases(m=3, n=3, k=k).items():
+        operands = [torch.stack([x, x.flip(-1)]) for x in (a, b.T)]
+        operands += [reference.row_norms(x).logs for x in operands]
+        found = totals.running_totals(*(x.to(kernel_device)[:, 1:] for x in operands))
+        wanted = overlap.running_totals(*(x[:, 1:] for x in operands))
+        torch.testing.assert_close(found.cpu(), wanted, rtol=1e-3, atol=0, msg=lambda text, name=name: name + text)
+
+
 @pytest.mark.parametrize("count", [15, 20])
 def test_ties_and_near_ties_are_rounded_correctly(count, kernel_device):
     """Random data almost never lands on a tie, so the integers are made by hand, with their last bit in every place."""
@@ -104,6 +115,7 @@ def test_the_reciprocals_give_a_byte_for_the_largest_sums():
 def launch_every_kernel(card):
     a, b_rows = torch.empty(1, 256, 256, dtype=torch.float64), torch.empty(1, 256, 256, dtype=torch.float64).mT
     logs = norms.row_norms(a).logs
+    totals.running_totals(a, b_rows, logs, logs)
     rebuild.fill_not_finite(a, b_rows, logs, logs, kernel_path.kernel_matmul(a, b_rows, logs, logs, 17))
 
 
@@ -124,13 +136,12 @@ def test_the_hopper_kernel_overlaps_its_matrix_instructions_and_spills_nothing()
     assert "STL" not in text
 
 
-def test_one_switch_bypasses_the_cuda_kernel(stand_in, monkeypatch):
+def test_without_nvrtc_hopper_takes_the_triton_kernel_and_only_when_told(stand_in, monkeypatch):
     stand_in("h100")
-    monkeypatch.setattr(nvrtc, "missing", functools.cache(lambda: None))
-    for use, tiling in [(True, product.HOPPER_TILING), (False, product.WIDE_TILING)]:
-        monkeypatch.setattr(choice, "USE_CUDA_KERNEL", use)
+    for reason, tiling in [(None, product.HOPPER_TILING), ("needs NVRTC", product.WIDE_TILING)]:
+        monkeypatch.setattr(nvrtc, "missing", functools.cache(lambda reason=reason: reason))
         assert product.default_tiling(stand_ins.CUDA) is tiling
-        assert bool(choice.moduli_worth_using.__wrapped__(1, 8192, 8192, 8192, stand_ins.CUDA)) == use
+        assert bool(choice.moduli_worth_using.__wrapped__(1, 8192, 8192, 8192, stand_ins.CUDA)) == (reason is None)
 
 
 def assert_multiplies_bytes(shape, tiling, device):
@@ -161,7 +172,7 @@ def test_each_int8_kernel(kernel, shape, gpu):
     if kernel == "wide" and hardware.capability(gpu) != nvrtc.HOPPER:
         pytest.skip("needs a Hopper GPU")
     if kernel == "hopper" and not choice.takes_cuda_kernel(gpu):
-        pytest.skip("needs a Hopper GPU, NVRTC and USE_CUDA_KERNEL")
+        pytest.skip("needs a Hopper GPU and NVRTC")
     assert_multiplies_bytes(shape, getattr(product, f"{kernel.upper()}_TILING"), gpu)
 
 

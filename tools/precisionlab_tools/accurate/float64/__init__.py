@@ -15,8 +15,8 @@ On a GPU, kernel_path.py gives the same bits as reference.py, in pieces that pan
 3. product.py, or product_hopper.cu on Hopper, multiplies the residues.
 4. rebuild.py turns the residues of the product into float64 numbers.
 
-arithmetic.py holds what these kernels share, such as the layout of residues in memory. docs/float64.md states the
-error bounds.
+arithmetic.py holds what these kernels share, such as the layout of residues in memory, and totals.py is a kernel for
+overlap.py. docs/float64.md states the error bounds.
 """
 
 from pathlib import Path

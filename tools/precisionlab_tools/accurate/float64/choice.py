@@ -17,9 +17,7 @@ from .moduli import BLOCK, MOST_MODULI
 from .overlap import moduli_for_overlap
 from .panels import padded, panel_shape, workspace_bytes
 
-USE_CUDA_KERNEL = True  # False sends Hopper's int8 matmuls to the Triton kernel, which gives the same bits
-
-_FIXED_SECONDS = 400e-6  # for some thirty launches and one wait, on a slow host
+_FIXED_SECONDS = 400e-6  # for a dozen launches and one wait
 _OUTPUTS_PER_TILE = 128 * 256
 _TERMS_PER_EPILOGUE = 256  # reducing and storing a tile takes about as long as this many more terms
 # The passes before and after the int8 matmuls do a little float64 arithmetic, which counts where that is slow.
@@ -47,7 +45,7 @@ CARD_RATES = {
     (8, 0): _from_datasheet(108, 19.5, 624, 1555),  # A100
     (8, 6): _from_datasheet(72, 0.488, 250, 600),  # A10
     (8, 9): _from_datasheet(58, 0.473, 242, 300),  # L4
-    (9, 0): CardRates(132, 61.5e12, 1385e12, 2.6e12, 1.1),  # fitted to an H100's timings of the same method in Triton
+    (9, 0): CardRates(132, 61.5e12, 1650e12, 2.6e12, 1.15),  # fitted to an H100's timings
     (10, 0): _from_datasheet(148, 37, 4500, 7700),  # B200
     (12, 0): _from_datasheet(170, 1.64, 838, 1792),  # RTX 5090
 }
@@ -55,7 +53,7 @@ CARD_RATES = {
 
 def takes_cuda_kernel(device: torch.device) -> bool:
     """Return whether the int8 matmuls on this device run in product_hopper.cu, and not in Triton."""
-    return USE_CUDA_KERNEL and hardware.capability(device) == nvrtc.HOPPER and not nvrtc.missing()
+    return hardware.capability(device) == nvrtc.HOPPER and not nvrtc.missing()
 
 
 @lru_cache(maxsize=1024)

@@ -15,13 +15,14 @@ from precisionlab_tools.shared.triton_support import triton_missing
 from . import reference
 from .choice import moduli_worth_using
 from .moduli import FEWEST_MODULI, MOST_MODULI, RowNorms
-from .overlap import moduli_needed
+from .overlap import moduli_needed, running_totals
 
 
 class _Implementation(NamedTuple):
     """The steps of the method, as one kind of device runs them."""
 
     row_norms: Callable[[Tensor], RowNorms]
+    running_totals: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     multiply: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
     fill_not_finite: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
 
@@ -60,17 +61,17 @@ def float64_matmul(a: Tensor, b: Tensor, path: str, moduli: int | None) -> Tenso
 def chosen_moduli(a: Tensor, b: Tensor) -> int | None:
     """Return how many moduli path="split" uses for these non-empty operands, or None if it takes the plain path."""
     a_rows, b_rows = _as_rows(a, b)
-    row_norms = _implementation(a.device).row_norms
-    return moduli_needed(a_rows, b_rows, row_norms(a_rows), row_norms(b_rows))
+    row_norms, find_totals, *_ = _implementation(a.device)
+    return moduli_needed(a_rows, b_rows, row_norms(a_rows), row_norms(b_rows), find_totals)
 
 
 def _from_residues(a: Tensor, b: Tensor, moduli: int | None, most: int) -> Tensor:
     """Return a @ b from that many moduli. For None, use those that the data needs, or the plain path if over `most`."""
     a_rows, b_rows = _as_rows(a, b)
-    row_norms, multiply, fill_not_finite = _implementation(a.device)
+    row_norms, find_totals, multiply, fill_not_finite = _implementation(a.device)
     a_norms = row_norms(a_rows)
     b_norms = row_norms(b_rows)
-    count = moduli or moduli_needed(a_rows, b_rows, a_norms, b_norms)
+    count = moduli or moduli_needed(a_rows, b_rows, a_norms, b_norms, find_totals)
     if count is None or count > most:
         return a @ b
     result = multiply(a_rows, b_rows, a_norms.logs, b_norms.logs, count)
@@ -90,7 +91,9 @@ def _as_rows(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def _implementation(device: torch.device) -> _Implementation:
     """Return the NumPy version for a CPU, and for a GPU the kernels, whose import needs Triton."""
     if device.type == "cpu":
-        return _Implementation(reference.row_norms, reference.reference_matmul, reference.fill_not_finite)
-    from . import kernel_path, norms, rebuild
+        return _Implementation(
+            reference.row_norms, running_totals, reference.reference_matmul, reference.fill_not_finite
+        )
+    from . import kernel_path, norms, rebuild, totals
 
-    return _Implementation(norms.row_norms, kernel_path.kernel_matmul, rebuild.fill_not_finite)
+    return _Implementation(norms.row_norms, totals.running_totals, kernel_path.kernel_matmul, rebuild.fill_not_finite)

@@ -1,6 +1,7 @@
 """The moduli, and how large the integers may be that a number of them can multiply."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -33,6 +34,7 @@ def crt_weights(count: int) -> list[int]:
     return [product // modulus * pow(product // modulus, -1, modulus) for modulus in MODULI[:count]]
 
 
+@lru_cache(maxsize=4096)
 def longest_row(count: int, k: int) -> int:
     """Return the Euclidean norm to which a row of `k` numbers may be scaled, before they are rounded to integers.
 

@@ -9,6 +9,7 @@ A sample of those totals shows that, and it then counts as a smaller overlap.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,7 @@ from .panels import panels, workspace_bytes
 _SMALLEST_MAGNITUDE = 2.0**-60  # its square does not underflow in bf16, and is far below any overlap that would do
 _MEASURING_MARGIN = 7 / 8  # allows for bf16's rounding, and for `fixed_log2`, which can be 6% short
 _BYTES_PER_MAGNITUDE = 5  # at most a float32 and a mask
-_RUN = 256  # terms after which a library may start a new running total, which makes its error smaller
+RUN = 256  # terms after which a library may start a new running total, which makes its error smaller
 _MOST_SAMPLED_ROWS = 8  # of each operand
 _MOST_SAMPLED_TERMS = 2**20  # of one matmul, unless a single sum has more
 # Float64's error is about 0.43 · 2⁻⁵³ times the norm of the running totals. Ours is at most about 0.2 · 2⁻⁵³ times the
@@ -38,16 +39,17 @@ def moduli_for_overlap(overlap: float, k: int) -> int | None:
     return next((count for count in counts if longest_row(count, k) * overlap >= 4 * 2**53), None)
 
 
-def moduli_needed(a: Tensor, b_rows: Tensor, a_norms: RowNorms, b_norms: RowNorms) -> int | None:
+def moduli_needed(
+    a: Tensor, b_rows: Tensor, a_norms: RowNorms, b_norms: RowNorms, find_totals: Callable[..., Tensor]
+) -> int | None:
     """Return the moduli that these (batch, rows, K) operands need, or None if they need the plain path.
 
-    The host waits here for the device.
+    `find_totals` is `running_totals`, or its kernel. The host waits here for the device.
     """
     k = a.shape[-1]
-    totals = _least_running_totals(a, b_rows, a_norms.logs, b_norms.logs)
-    a_flatness, b_flatness, least_totals = torch.stack(
-        [a_norms.flatness.min(), b_norms.flatness.min(), totals]
-    ).tolist()
+    totals = find_totals(*_sample(a, b_rows, a_norms.logs, b_norms.logs))
+    least = torch.stack([a_norms.flatness.min(), b_norms.flatness.min(), totals.min()])
+    a_flatness, b_flatness, least_totals = least.tolist()
     fewest = moduli_for_overlap(min(_OVERLAP_PER_TOTAL * least_totals, 1), k)
     if fewest is None or math.isnan(a_flatness + b_flatness):
         return None
@@ -61,23 +63,26 @@ def moduli_needed(a: Tensor, b_rows: Tensor, a_norms: RowNorms, b_norms: RowNorm
     return None if count is None else max(count, fewest)
 
 
-def _least_running_totals(a: Tensor, b_rows: Tensor, a_logs: Tensor, b_logs: Tensor) -> Tensor:
-    """Return the norm of the running totals that float64 would round, over ‖a‖·‖b‖: the least in a sample of pairs."""
+def _sample(a: Tensor, b_rows: Tensor, a_logs: Tensor, b_logs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return views of a few evenly spread rows of each operand, and of their logs."""
     batch, m, k = a.shape
     side = min(max(math.isqrt(_MOST_SAMPLED_TERMS // k), 1), _MOST_SAMPLED_ROWS)
     matrices = _spread(batch, 2)
     rows = _spread(m, side)
     columns = _spread(b_rows.shape[1], side)
-    # Both samples go through the same launches.
-    sample = torch.cat([a[matrices, rows], b_rows[matrices, columns]], dim=1)
-    logs = torch.cat([a_logs[matrices, rows], b_logs[matrices, columns]], dim=1)
-    runs = F.pad(_normalised(sample, logs, torch.float32), (0, -k % _RUN)).unflatten(-1, (-1, _RUN))
-    left, right = runs.tensor_split([len(range(m)[rows])], dim=1)
+    return a[matrices, rows], b_rows[matrices, columns], a_logs[matrices, rows], b_logs[matrices, columns]
 
-    terms = left[:, :, None] * right[:, None, :]
-    totals = terms.cumsum(dim=-1).masked_fill_(terms == 0, 0)  # adding a zero rounds nothing
+
+def running_totals(a: Tensor, b_rows: Tensor, a_logs: Tensor, b_logs: Tensor) -> Tensor:
+    """Return for each pair of rows the norm of the running totals that float64 would round, over ‖a‖·‖b‖.
+
+    A pair whose terms are all zero gives 1, which calls for no further moduli.
+    """
+    terms = _normalised(a, a_logs, torch.float32)[:, :, None] * _normalised(b_rows, b_logs, torch.float32)[:, None]
+    runs = F.pad(terms, (0, -a.shape[-1] % RUN)).unflatten(-1, (-1, RUN))
+    totals = runs.cumsum(dim=-1).masked_fill_(runs == 0, 0)  # adding a zero rounds nothing
     norms: Tensor = torch.linalg.vector_norm(totals, dim=(-2, -1))
-    return norms.masked_fill_(norms == 0, 1).min()
+    return norms.masked_fill_(norms == 0, 1)
 
 
 def _spread(size: int, most: int) -> slice:

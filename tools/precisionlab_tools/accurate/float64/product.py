@@ -32,7 +32,7 @@ class TritonTiling(NamedTuple):
 class HopperTiling(NamedTuple):
     """How the CUDA kernel divides its work. A thread block computes 128 × 256 outputs."""
 
-    stages: int = 4  # blocks of both operands that shared memory holds, at 48 KiB each
+    stages: int = 3  # blocks of both operands that shared memory holds, at 48 KiB each; four fit, but are slower
     band: int = 8  # pairs of tile rows that run side by side, so that what they share stays in the cache
 
 
