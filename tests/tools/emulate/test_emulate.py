@@ -69,7 +69,9 @@ def test_slices_are_added_in_order_in_float32(emulate, promote_every, slice_k):
     assert_same_bits(emulate(a, b, c, promote_every=promote_every, slice_k=slice_k), want)
 
 
-def test_slices_can_be_added_in_sixteen_bits(emulate):
+@pytest.mark.parametrize("group_elements", [1, module._GROUP_ELEMENTS], ids=["one by one", "in one group"])
+def test_slices_can_be_added_in_sixteen_bits(emulate, group_elements, monkeypatch):
+    monkeypatch.setattr(module, "_GROUP_ELEMENTS", group_elements)
     terms = [2048, 1, 1]
     assert [dot(emulate, terms, [1] * 3, slice_k=1, slice_sum=fmt) for fmt in ("fp32", "fp16")] == [2050, 2048]
 

@@ -180,7 +180,7 @@ def _in_slices(a: Tensor, b: Tensor, c: Tensor, *, length: int, inner: _Multiply
         count = math.ceil(a_group.shape[2] / length)
         a_slices = _padded_slices(a_group, count, length).permute(2, 0, 1, 3).flatten(0, 1)
         b_slices = _padded_slices(b_group, count, length).permute(2, 0, 3, 1).flatten(0, 1)
-        slice_sums = inner(a_slices, b_slices, c.new_zeros(count * batch, m, n))
+        slice_sums = inner(a_slices, b_slices, a.new_zeros(count * batch, m, n))
         for slice_sum in slice_sums.unflatten(0, (count, batch)).to(dtype):
             c = c.to(dtype) + slice_sum
     return c.float()
