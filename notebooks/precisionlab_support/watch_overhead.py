@@ -1,5 +1,6 @@
 """What `pl.watch` costs in time and in memory, on ResNet-50 and on a language model."""
 
+import gc
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -123,6 +124,7 @@ def watch_cost(
     for index in range(rounds):
         for is_watched in (False, True) if index % 2 == 0 else (True, False):
             watch = pl.watch(workload.model, workload.optimizer, scaler, **options) if is_watched else None
+            gc.collect()  # so that no earlier watch or workload counts towards the peak
             with watch or nullcontext():
                 timed(_SETTLING_STEPS)
                 if is_gpu:

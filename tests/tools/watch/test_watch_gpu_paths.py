@@ -1,6 +1,7 @@
 """What a watch does differently on a GPU, brought about on any device: late checks, and fewer kernel launches."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -31,6 +32,18 @@ def test_a_check_that_is_read_during_an_evaluation_replays_the_training(device):
             finding = only_finding(watch)
     assert (finding.step, finding.module, finding.op) == (2, "2", "sqrt backward")
     assert not any(module.training for module in model.modules())
+
+
+def test_the_copy_of_the_weights_is_freed_at_each_exit_and_made_again(device):
+    model = seeded().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    watch = pl.watch(model, optimizer, wait=False)
+    for bad_step in (None, 1):
+        with watch:
+            train(model, optimizer, steps=2, bad_step=bad_step)
+            copy = weakref.ref(watch._follower.checker._copies._copies["last.weight"])
+        assert copy() is None
+    assert (only_finding(watch).step, only_finding(watch).op) == (3, "exp")
 
 
 def test_statistics_that_the_failure_spoiled_are_not_blamed_after_eval(device):

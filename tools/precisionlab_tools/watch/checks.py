@@ -109,6 +109,10 @@ class StepChecker:
         is_uniform = kinds == {(torch.float32, self._recorder.device)}
         self._can_use_one_flag = is_uniform and has_exact_step(self._setup.optimizer)
 
+    def close(self) -> None:
+        """Free the copy of the weights, since the user may keep a finished watch for its findings."""
+        self._copies.release()
+
     def _count_trained(self) -> int:
         return sum(sum(map(_REQUIRES_GRAD, group["params"])) for group in self._setup.optimizer.param_groups)
 

@@ -166,6 +166,7 @@ class LoopFollower:
             self._guard(self._check_unfinished_step)
         finally:
             self._sampler.close()
+            self.checker.close()
             self._backward_hooks.close()
             self._part_hooks.close()
             self._hooks.close()

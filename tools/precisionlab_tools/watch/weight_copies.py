@@ -41,6 +41,11 @@ class WeightCopies:
             torch._foreach_copy_(copies, weights)  # with mixed types, it would launch a kernel for each weight
         return self._copies
 
+    def release(self) -> None:
+        """Free the copies. The next `update` makes new ones."""
+        self._copies = {}
+        self._groups = []
+
     def _allocate(self) -> None:
         held = self._copies
         self._copies = {
