@@ -106,7 +106,8 @@ def judge_accumulator(study: LanguageStudy, recipes: Mapping[str, TrainedRuns], 
     verdict = verdict_on_effect(ends, claimed=True, unfit=unfit, weak_control=weak_control)
 
     kind = kind_of(recipes["fp16 accumulator"])
-    found = f"The test loss changes by {in_words(change)}, {kind}, and with mxfp4 by {control:+.1f}%."
+    found = f"A small language model's test loss changes by {in_words(change)}, {kind}, "
+    found += f"and with mxfp4 by {control:+.1f}%."
     test = (
         f"Against a float32 accumulator, a run diverges or the test loss rises by over {LIMIT:g}%, with 95% "
         "confidence. It can fail only where training in mxfp4 raises the loss that much."
@@ -114,7 +115,7 @@ def judge_accumulator(study: LanguageStudy, recipes: Mapping[str, TrainedRuns], 
     terms = max(study.task.tokens, 4 * study.task.model.width)
     caveat = (
         f"The source names no model. Ours took {study.task.steps} steps with sums of at most {terms:,} terms, "
-        "and a large model's longer sums may fare worse."
+        "so the verdict says nothing of a large model, whose longer sums may fare worse."
     )
     _record(34, verdict, found, test=test, caveat=caveat)
 

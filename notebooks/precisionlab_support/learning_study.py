@@ -137,7 +137,11 @@ class LanguageStudy:
         """Show the test loss of the trained weights, by the significant bits that they were rounded to."""
         table = changes_from("24", {str(bits): losses for bits, losses in by_bits.items()})
         record.table("lm_bits", table.rename_axis("significant bits"), kind="emulated")
-        record.say(f"One-bit weights change the test loss by **{in_words(change_from(by_bits[24], by_bits[1]))}**.")
+        found = f"One-bit weights change the test loss by **{in_words(change_from(by_bits[24], by_bits[1]))}**."
+        if table["from"]["4"] > 0:
+            factor = (table["change, %"]["1"] / table["change, %"]["4"]) ** (1 / 3)
+            found += f" From four bits down, each bit multiplies the cost by {factor:.1f}, where we predicted 4."
+        record.say(found)
 
     def show_sweep(self, sweep: Mapping[str, TrainedRuns]) -> None:
         """Draw each recipe's change from float32 at each learning rate. One of them is "bf16 weights"."""
@@ -172,8 +176,17 @@ class LanguageStudy:
         title = f"{worst} fares worst, and changes the test loss by {change:+.1f}%"
         if not math.isfinite(change):
             title = f"Training with {worst} diverged"
-        figure = learning_figures.changes_by_recipe(self._title(title), table.drop("fp32"), LIMIT)
+        narrow = table.drop("fp32")
+        labels = {name: f"{name} (emulated)" for name, runs in recipes.items() if runs.emulated}
+        figure = learning_figures.changes_by_recipe(self._title(title), narrow.rename(index=labels), LIMIT)
         record.figure("lm_formats", figure, kind=kind)
+        if not self.too_small:
+            harmful = narrow.index[narrow["from"] > LIMIT]
+            harmless = narrow.index[narrow["to"] < LIMIT]
+            record.say(
+                f"Clearly over the limit of {LIMIT:g}%: **{'; '.join(harmful) or 'none'}**. "
+                f"Clearly under it: {'; '.join(harmless) or 'none'}."
+            )
 
     def show_recovery(self, nearest: Mapping[str, TrainedRuns], stochastic: Mapping[str, TrainedRuns]) -> None:
         """Say how much of each format's harm goes away when its gradients are rounded stochastically."""

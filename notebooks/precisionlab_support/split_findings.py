@@ -16,6 +16,7 @@ from . import long_sum_charts
 from .split_in_practice import MODEL_LAYERS, MODEL_TOKENS
 
 _BASELINE = "float32 with TF32 off"
+_LAYOUT = "a linear layer's layout"
 _record_speedup = partial(record.headline, measures="speed", unit="×", better="higher", baseline=_BASELINE)
 
 
@@ -55,7 +56,8 @@ def show_hard_inputs(hard: pd.DataFrame, size: int, missing: str | None) -> None
     record.say(
         f"On wide log-normal data, {hard['% redone']['wide log-normal']:.0f}% of the tiles are redone. Ours then has "
         f"**{speedups['wide log-normal']:.2f}×** float32's speed, which is {outcome}. "
-        f"On normal data of that size it has {speedups['normal']:.2f}×."
+        f"On normal data of that size it has {speedups['normal']:.2f}×. Unlike in step 4, B is not stored transposed "
+        "here, so splitting takes two passes over the operands and not one."
     )
 
 
@@ -124,7 +126,7 @@ def show_shapes(large: pd.DataFrame, small: pd.DataFrame) -> None:
         finding += f", where they get {gains.min():.2f}× to {gains.max():.2f}× float32's speed"
         finding += f" and {error_ratios.min():.2f}× to {error_ratios.max():.2f}× its error"
     record.say(
-        f"{finding}. The least speed-up of all is that of {speedups.idxmin()}, at **{speedups.min():.2f}×**. "
+        f"{finding}. The worst of the large shapes is {speedups.idxmin()}, at **{speedups.min():.2f}×**. "
         f"On the {len(small)} small shapes, a call takes at most **{_added_microseconds(small):.0f} µs** longer."
     )
 
@@ -140,7 +142,7 @@ def record_shapes(large: pd.DataFrame, speedups: Mapping[str, Estimate], small: 
     _record_speedup(
         "accurate.worst_speedup_with_launches",
         speedups[worst],
-        "Worst speed-up of accurate_matmul, with its launches",
+        "Worst speed-up of accurate_matmul on a large shape, with its launches",
         conditions=f"{worst}; the worst of {len(large)} fixed shapes, on which float32 took at least "
         f"{large['fp32, µs'].min():.0f} µs; in a burst, normal data",
     )
@@ -195,14 +197,14 @@ def record_speedups(size: int, sustained: Estimate, burst: Estimate, limits: str
         f"accurate.sustained_speedup_{size}",
         sustained,
         "Sustained speed-up of accurate_matmul's split path",
-        conditions=f"{size}³ under an unbroken load, normal data; {limits}",
+        conditions=f"{size}³ under an unbroken load, normal data, {_LAYOUT}; {limits}",
         featured=size == 8192,
     )
     _record_speedup(
         f"accurate.speedup_{size}",
         burst,
         "Speed-up of accurate_matmul's split path in a burst",
-        conditions=f"{size}³ in a burst, normal data; {limits}",
+        conditions=f"{size}³ in a burst, normal data, {_LAYOUT}; {limits}",
     )
 
 
@@ -212,7 +214,7 @@ def record_mid_size(in_gpu_time: Estimate, with_launches: float) -> None:
         "accurate.speedup_2048",
         in_gpu_time,
         "Speed-up of accurate_matmul's split path on a mid-sized matmul",
-        conditions=f"2048³ in a burst, normal data, GPU time alone; {with_launches:.2f}× with launches",
+        conditions=f"2048³ in a burst, normal data, {_LAYOUT}, GPU time alone; {with_launches:.2f}× with launches",
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 from fractions import Fraction
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -65,3 +66,37 @@ def test_speeds_are_recorded_under_their_size_and_load(tmp_path, monkeypatch):
     wanted = {"tflops_1024": 100, "tflops_2048": 100, "speedup_2048": 2}
     assert headlines == pytest.approx(wanted | {"sustained_tflops_2048": 75, "sustained_speedup_2048": 1.5})
     assert pd.read_csv(tmp_path / "tables/sizes.csv")["speed-up"].tolist() == pytest.approx([2, 2, 1.5])
+
+
+@pytest.fixture
+def said(monkeypatch):
+    sentences = []
+    monkeypatch.setattr(findings.record, "say", sentences.append)
+    return sentences
+
+
+@pytest.mark.parametrize(
+    ("small", "sustained", "words"),
+    [
+        (0.8, 0.6, ["grows with the size, as predicted", "load, as predicted", "keeps 83%"]),
+        (0.4, 0.5, ["does not grow steadily", "the predicted drop does not show", "keeps 100%"]),
+    ],
+)
+def test_both_predictions_of_the_gain_are_judged_by_the_numbers(said, small, sustained, words):
+    bursts = {1024: race_of(cuBLAS=1.0, ours=small), 2048: race_of(cuBLAS=1.0, ours=0.5)}
+    findings.show_sizes(bursts, dict.fromkeys(bursts, "plain"), race_of(cuBLAS=1.0, ours=sustained), 2048)
+    assert all(each in said[0] for each in words)
+
+
+@pytest.mark.parametrize(("seconds", "is_excused"), [(3.0, True), (0.8, False), (None, False)])
+def test_only_an_emulation_that_loses_to_plain_float64_gets_the_warning(said, seconds, is_excused):
+    result = SimpleNamespace(seconds=seconds, error=1e-16) if seconds else "it does not emulate"
+    processes = {"emulation": SimpleNamespace(run=lambda _: result)}
+    findings.show_emulations(processes, race_of(cuBLAS=1.0, ours=0.5), {"cuBLAS": 3e-15, "ours": 2e-16}, 64)
+    assert any("Do not take this for its best speed" in each for each in said) == is_excused
+
+
+def test_the_hard_inputs_that_are_slower_than_cublas_are_counted(said):
+    columns = {"float64": [1, 1, 1], "15 moduli": [0.1, 9, 50], "ours": [0.1, 0.5, 1], "speed-up": [1.5, 0.9, 0.8]}
+    findings.show_hard_inputs(pd.DataFrame(columns, index=["even", "uneven", "wide"]), "cuBLAS", 64, "measured")
+    assert "*wide*, runs at **0.80×** the speed of cuBLAS, and 2 of the 3 are slower" in said[0]

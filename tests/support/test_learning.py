@@ -377,6 +377,7 @@ def test_a_recipe_that_diverges_is_shown_and_gets_no_headline(staged):
     study.show_formats(recipes)
     study.show_sweep(recipes)
     learning_claims.record_changes(study, recipes, {"bf16 weights": "bf16_weights", "nvfp4": "nvfp4"})
+    assert staged["said"][0] == "Clearly over the limit of 1%: **nvfp4**. Clearly under it: mxfp8."
     assert staged["figure"][0] == "Training with bf16 weights diverged" and "nan" not in staged["figure"][1]
     assert [(row["key"], round(row["value"], 6)) for row in staged["headline"]] == [
         ("training.lm_loss_change_nvfp4", 5)

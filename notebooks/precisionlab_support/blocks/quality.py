@@ -294,7 +294,9 @@ def show_measures(results: Sequence[ModelResult]) -> None:
             f"**{escape_markdown(result.label)}** read {count} passages of {length} tokens, with a perplexity of "
             f"{perplexity:.1f} in float32. The quantized layers hold {text.percent(share)} of its parameters. "
             f"Its divergence in q4_0 is {result.kl('q4_0').value / result.kl('q8_0').value:,.0f}× that in q8_0, "
-            "where we predicted 256×."
+            "where we predicted 256×. "
+            f"In MXFP4 it is {result.kl('mxfp4').value / result.kl('nvfp4').value:.2f}× that in NVFP4, "
+            "where the quarter of a bit alone would explain 1.41×."
         )
 
 
@@ -319,6 +321,11 @@ def show_activations(results: Sequence[ModelResult]) -> None:
                 f"where we predicted 2. The largest is {factors[worst]:,.1f}, in {worst}. "
                 f"With the activations quantized, {best} has the least divergence."
             )
+    if [result.model.name for result in results] == [published.FRAGILE]:
+        record.say(
+            "This run has only the fragile model, whose ranking of the formats need not be an ordinary model's. "
+            "The project's `results/cpu` folder holds a run with both."
+        )
 
 
 def record_headlines(results: Sequence[ModelResult]) -> None:

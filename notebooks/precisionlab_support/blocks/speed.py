@@ -112,11 +112,12 @@ def speed_chart(sweep: Sweep, recipes: Sequence[str]) -> Figure:
     starts = [size for recipe in recipes if (size := pays_from(sweep, recipe, TWO_CASTS))]
     title = f"With both casts counted, no fp8 recipe is clearly ahead of bf16 at {max(sweep)}³"
     if starts:
-        title = f"With both casts counted, the first fp8 recipe to beat bf16 does so from {min(starts)}³"
+        title = f"With both casts counted, the best fp8 recipe is over {LEAST_GAIN - 1:.0%} faster than bf16 "
+        title += f"from a size of {min(starts)}"
     ticks = [size for size in (512, 2048, 8192) if min(sweep) <= size <= max(sweep)]
     if len(ticks) < 2:
         ticks = [min(sweep), max(sweep)]
-    fig, axes = plots.chart(title, "M = N = K", "speed ÷ bf16's (95% interval)", log="x", panels=3)
+    fig, axes = plots.chart(title, "matrix size, n", "speed ÷ bf16's (95% interval)", log="x", panels=3)
     for ax, variant in zip(axes, (NO_CAST, ONE_CAST, TWO_CASTS), strict=True):
         for recipe, marker in zip(recipes, "osD", strict=False):
             found = {size: each.speedups[recipe, variant] for size, each in sweep.items() if recipe in each.errors}
@@ -160,12 +161,15 @@ def show_matmuls(sweep: Sweep, copy_bytes_per_second: float) -> None:
     ]
     record.table("fp8_speed", pd.DataFrame(summary).astype({"pays from": "Int64"}))
     rate = 2 * size**3 / largest.bf16_seconds
+    starts = [f"{recipe} from {start:,}" for recipe in recipes if (start := pays_from(sweep, recipe, TWO_CASTS))]
+    paying = f"these pay: {', '.join(starts)}" if starts else "none pays"
     record.say(
         f"At {size}³ bf16 ran at R = {text.number(rate / 1e12)} TFLOP/s with an error of {largest.errors['bf16']:.2g}, "
         f"and a copy moved B = {text.number(copy_bytes_per_second / 1e12)} TB/s. "
-        f"So we predicted that two casts pay from a size of {2 * _CAST_BYTES * rate / copy_bytes_per_second:,.0f}. "
-        f"In the table, a recipe *pays from* the size beyond which its whole interval stays above {LEAST_GAIN}×. "
-        "A dash means that no size did."
+        f"So we predicted that with two casts fp8 draws level at a size of "
+        f"{2 * _CAST_BYTES * rate / copy_bytes_per_second:,.0f}. The table asks for more than that: a recipe "
+        f"*pays from* the size beyond which its whole interval stays above {LEAST_GAIN}×, and a dash means that no "
+        f"size did. With two casts, {paying}."
     )
 
 

@@ -74,9 +74,15 @@ def show_sizes(bursts: Mapping[int, Race], auto_paths: Mapping[int, str], sustai
         speedup = result.speedup("ours", over="cuBLAS").value
         rows.append({"size": n, "load": load, **speeds, "speed-up": speedup, "auto picks": auto_paths[n]})
     record.table("sizes", pd.DataFrame(rows))
+    gains = [bursts[n].speedup("ours", over="cuBLAS").value for n in sorted(bursts)]
+    growth = "grows with the size, as predicted" if gains == sorted(gains) else "does not grow steadily with the size"
+    in_burst, under_load = (result.speedup("ours", over="cuBLAS") for result in (bursts[size], sustained))
+    kept = {name: bursts[size].timings[name].median / timing.median for name, timing in sustained.timings.items()}
+    outcome = "as predicted" if under_load.high < in_burst.low else "so the predicted drop does not show"
     record.say(
-        f"At {size}³, ours has **{rows[-1]['speed-up']:.2f}×** the speed of cuBLAS under a sustained load, "
-        f"and {bursts[size].speedup('ours', over='cuBLAS').value:.2f}× in a burst."
+        f"The gain {growth}. At {size}³, ours has {in_burst.value:.2f}× the speed of cuBLAS in a burst and "
+        f"**{under_load.value:.2f}×** under a sustained load, {outcome}. "
+        f"Under that load ours keeps {kept['ours']:.0%} of its speed, and cuBLAS {kept['cuBLAS']:.0%}."
     )
 
 
@@ -93,18 +99,25 @@ def show_emulations(
             rows[name] = (_tflop(size) / result.seconds, result.error)
     table = pd.DataFrame.from_dict(rows, orient="index", columns=["TFLOP/s", "relative error"])
     record.table("emulations", table.rename_axis(f"at {size}³, in a burst"))
+    if table["TFLOP/s"].drop(list(burst.timings)).max() < table["TFLOP/s"]["cuBLAS"]:
+        record.say(
+            "Forced and untuned, cuBLAS's emulation is slower here than its plain float64. "
+            "Do not take this for its best speed, which may need other settings or another card."
+        )
 
 
 def show_hard_inputs(hard: pd.DataFrame, library: str, size: int, kind: record.Kind) -> None:
-    """Tabulate the errors "float64", "15 moduli" and "default" on each input, and name the worst of both of ours."""
+    """Tabulate the errors "float64", "15 moduli" and "ours" on each input, and name the worst of both of ours."""
     record.table("hard_inputs", hard.rename_axis(f"at {size}³"), kind=kind)
     fixed = hard["15 moduli"] / hard["float64"]
     found = f"With 15 moduli whatever the data, the worst case is *{fixed.idxmax()}*, "
     found += f"at {fixed.max():.2g} times the error of {library}. "
-    found += f"By default the worst ratio is **{_error_ratios(hard).max():.2f}**, where the plain path counts as 1."
+    found += f"With the rule's choice, the worst ratio is **{_error_ratios(hard).max():.2f}**, "
+    found += "where the plain path counts as 1."
     if "speed-up" in hard:
         speedups = hard["speed-up"]
-        found += f" The slowest case, *{speedups.idxmin()}*, runs at **{speedups.min():.2f}×** the speed of cuBLAS."
+        found += f" The slowest case, *{speedups.idxmin()}*, runs at **{speedups.min():.2f}×** the speed of cuBLAS, "
+        found += f"and {(speedups < 1).sum()} of the {len(speedups)} are slower than cuBLAS."
     record.say(found)
 
 
@@ -113,16 +126,14 @@ def show_waves(errors: pd.DataFrame, size: int, kind: record.Kind) -> None:
     record.table("waves", errors.rename_axis("squarings"), kind=kind, show=False)
     last = errors.iloc[-1]
     title = f"Float32 has no digit left after {errors.index[errors['float32'] < 0.5].max() + 1} squarings. "
-    title += f"After {errors.index[-1]}, the error from int8 is still only {last['default']:.0e}"
+    title += f"After {errors.index[-1]}, the error from int8 is still only {last['ours']:.0e}"
     fig, ax = plots.chart(title, f"squarings of the {size} × {size} matrix", "relative error", log="y")
-    colours = {"float32": plots.COLOURS["fp32"], "float64": _FLOAT64, "default": _OURS}
+    colours = {"float32": plots.COLOURS["fp32"], "float64": _FLOAT64, "ours": _OURS}
     for method, line in errors.items():
         ax.plot(line.where(line < 10), color=colours.get(str(method), plots.COLOURS["int8"]), label=method)
     plots.label_lines(ax)
     record.figure("waves", fig, kind=kind)
-    record.say(
-        f"At the end, float64's error is {last['float64']:.1e}, and that of our default is **{last['default']:.1e}**."
-    )
+    record.say(f"At the end, float64's error is {last['float64']:.1e}, and ours is **{last['ours']:.1e}**.")
 
 
 def record_speeds(bursts: Mapping[int, Race], sustained: Race, errors: Mapping[str, float], size: int) -> None:
@@ -158,9 +169,9 @@ def record_speeds(bursts: Mapping[int, Race], sustained: Race, errors: Mapping[s
 
 
 def record_worst_error(hard: pd.DataFrame, library: str, size: int, kind: record.Kind) -> None:
-    """Record the worst ratio of the default's error to the library's."""
+    """Record the worst ratio of our error to the library's."""
     ratios = _error_ratios(hard)
-    from_int8 = ratios[hard["default uses"] != "plain"]
+    from_int8 = ratios[hard["ours uses"] != "plain"]
     record.headline(
         "accurate.fp64_error_ratio_worst",
         ratios.max(),
@@ -175,7 +186,7 @@ def record_worst_error(hard: pd.DataFrame, library: str, size: int, kind: record
 
 
 def _error_ratios(hard: pd.DataFrame) -> "pd.Series[float]":
-    return hard["default"] / hard["float64"]
+    return hard["ours"] / hard["float64"]
 
 
 def _tflop(size: int) -> float:

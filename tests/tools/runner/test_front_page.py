@@ -113,7 +113,8 @@ def test_the_fragile_model_alone_is_called_an_outlier_and_decides_nothing():
     for page in both_pages(manifest({"11_lm": entry(FRAGILE)})):
         assert "an outlier" in opening(page) and "no ordinary model was measured" in opening(page)
     inference = guide.advise(facts(FRAGILE))[1]
-    assert (inference.choice, inference.errors) == ("bf16 weights and activations", [])
+    assert inference.choice == "bf16 weights and activations"
+    assert [each.headline.key for each in inference.errors] == ["lm.perplexity_change_bf16_fragile"]
 
 
 @pytest.mark.parametrize(("model", "is_outlier"), [("EleutherAI/pythia-14m", True), ("mine", False)])
