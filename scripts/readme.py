@@ -20,6 +20,7 @@ FINDINGS = [
     (REFERENCE, "gemm.fp32_tflops", "A matmul in float32"),
     (REFERENCE, "tf32.speedup_4096", "Speed-up from TF32"),
     (REFERENCE, "accurate.sustained_speedup_8192", "Speed-up at float32's accuracy, from two fp16 parts"),
+    (REFERENCE, "accurate.fp64_sustained_speedup_8192", "Speed-up of a float64 matmul, from int8"),
     (REFERENCE, "cnn.speedup_over_default", "Speed-up of CNN training"),
     (REFERENCE, "transformer.amp_graph_speedup", "Speed-up of Transformer training"),
     (REFERENCE, "emulator.mismatches", "Outputs that our tensor-core emulator gets wrong"),
