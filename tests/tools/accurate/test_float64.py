@@ -247,6 +247,7 @@ def worth_using(stand_in, monkeypatch):
 
 def test_the_path_follows_the_card_and_the_shape(worth_using):
     assert 15 <= worth_using("h100", 6144, 6144, 6144) < 20
+    assert worth_using("h100", 8192, 8192, 8192) == 20
     assert worth_using("h100", 16384, 16384, 16384) >= 15
     for shape in [(2048, 2048, 2048), (16384, 16384, 256), (128, 8192, 8192), (512, 512, 65536)]:
         assert worth_using("h100", *shape) == 0
