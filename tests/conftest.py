@@ -8,6 +8,7 @@ import stand_ins
 import torch
 from hypothesis import settings
 
+from precisionlab import record
 from precisionlab.modes.switches import tf32_allowed
 
 
@@ -59,6 +60,14 @@ def switches_are_put_back():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def said(monkeypatch):
+    """The list that takes each text given to `record.say`."""
+    texts = []
+    monkeypatch.setattr(record, "say", texts.append)
+    return texts
 
 
 @pytest.fixture

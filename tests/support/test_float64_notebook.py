@@ -68,13 +68,6 @@ def test_speeds_are_recorded_under_their_size_and_load(tmp_path, monkeypatch):
     assert pd.read_csv(tmp_path / "tables/sizes.csv")["speed-up"].tolist() == pytest.approx([2, 2, 1.5])
 
 
-@pytest.fixture
-def said(monkeypatch):
-    sentences = []
-    monkeypatch.setattr(findings.record, "say", sentences.append)
-    return sentences
-
-
 @pytest.mark.parametrize(
     ("small", "sustained", "words"),
     [

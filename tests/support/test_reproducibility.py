@@ -6,7 +6,6 @@ import pickle
 import pytest
 import torch
 
-from precisionlab import record
 from precisionlab.errors import InputError
 from precisionlab.numerics.errors import relative_error
 from precisionlab_support.reproducibility import findings
@@ -113,9 +112,7 @@ def test_texts_are_shared_only_up_to_their_first_difference():
     assert findings.tokens_per_parting(shared, 4) == (4 + 2 + 1) / 2
 
 
-def test_runs_that_agree_are_reported_as_such(monkeypatch):
-    said = []
-    monkeypatch.setattr(record, "say", said.append)
+def test_runs_that_agree_are_reported_as_such(said):
     run = (torch.ones(2, 3, dtype=torch.long), torch.zeros(2, 3, 5))
     findings.show_first_parting(run, run, str)
     findings.show_gaps({16: {"bf16": torch.ones(2, 3), "fp16": torch.zeros(2, 3)}})
@@ -123,9 +120,7 @@ def test_runs_that_agree_are_reported_as_such(monkeypatch):
     assert "gave both passes the same bits in fp16. So there is no gap" in said[1]
 
 
-def test_each_length_of_prompt_gets_its_own_finding(monkeypatch):
-    said = []
-    monkeypatch.setattr(record, "say", said.append)
+def test_each_length_of_prompt_gets_its_own_finding(said):
     ones = torch.ones(2, 3)
     findings.show_gaps({16: {"bf16": 0 * ones, "fp16": 0 * ones}, 512: {"bf16": -ones, "fp16": ones / 4}})
     assert "16 tokens, this machine's kernels gave both passes the same bits in bf16 and fp16." in said[0]

@@ -32,13 +32,11 @@ def test_each_shape_gets_a_row_and_a_speedup():
     assert list(table["speed-up"]) == pytest.approx(list(table["fp32, µs"] / table["ours, µs"]))
 
 
-def test_a_wrong_path_shows_in_the_table_of_shapes(monkeypatch):
+def test_a_wrong_path_shows_in_the_table_of_shapes(monkeypatch, said):
     monkeypatch.setattr(split_in_practice, "accurate_matmul", lambda a, b: 1.001 * a @ b)
     table, _ = split_in_practice.time_shapes([TimedShape(130, 3, 8, batch=2)], CPU, 0.001)
     assert table["our error"].item() == pytest.approx(1e-3, rel=0.01)
     assert table["fp32's error"].item() < 1e-6
-    said = []
-    monkeypatch.setattr(split_findings.record, "say", said.append)
     split_findings.show_shapes(table.assign(path="direct", **{"fp32's error": 1e-4}), table)
     assert "10.00× to 10.00× its error" in said[0]
 

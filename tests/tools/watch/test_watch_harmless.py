@@ -1,7 +1,6 @@
 """A watch changes nothing, raises nothing, leaves nothing behind, and is silent on a healthy run."""
 
 import copy
-import gc
 import io
 import random
 import warnings
@@ -18,6 +17,7 @@ from watch_loops import Net, everything, quiet, seeded, train, watched
 
 import precisionlab as pl
 from precisionlab.errors import InputError
+from precisionlab_support.garbage import collector_paused
 from precisionlab_tools.watch import checks, layers, recorder
 
 pytestmark = pytest.mark.filterwarnings("error::precisionlab_tools.watch.findings.TrainingWarning")
@@ -160,14 +160,12 @@ def test_evaluation_without_no_grad_holds_bounded_memory(monkeypatch):
 
 @pytest.mark.parametrize("wait", [True, False])
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
-def test_the_outputs_of_earlier_steps_are_freed_without_the_garbage_collector(wait, autocast, request):
+def test_the_outputs_of_earlier_steps_are_freed_without_the_garbage_collector(wait, autocast):
     model = seeded()
     outputs = []
     model.last.register_forward_hook(lambda _module, _inputs, output: outputs.append(weakref.ref(output)))
     optimizer = torch.optim.Adam(model.parameters())
-    request.addfinalizer(gc.enable)
-    gc.disable()
-    with pl.watch(model, optimizer, every=2, wait=wait):
+    with collector_paused(), pl.watch(model, optimizer, every=2, wait=wait):
         train(model, optimizer, steps=5, micro=2, autocast=autocast)
         assert [output() for output in outputs] == [None] * 10
 
