@@ -53,7 +53,7 @@ def find_ruined_outputs(
     `exact` holds the outputs' shadows, and `counted` says which of their values are not padding.
     """
     fmt = get_format(replayer.plan.row.result_dtype)
-    wrong = {}
+    wrong: NamedTensors = {}
     for name in found:
         where = off_by(_WHOLLY_WRONG, found[name], exact[name]) & counted[name]
         if where.any() and (constants_ruined or _stands_out(where, found[name], exact[name], fmt)):
@@ -61,29 +61,39 @@ def find_ruined_outputs(
     if not wrong:
         return None
 
-    def replay(sites: Container[Site] | None, *, data_too: bool = True) -> tuple[list[Suspect], str]:
-        """Return the operations that ruin values, among these sites, and what that does to the outputs."""
-        listener = _RuinListener(sites, data_too=data_too)
-        for name, shadow in replayer.shadows_of(wrong, listener).items():
-            where = wrong[name] & _reproduced(found[name], exact[name], real_values(shadow), fmt)
-            if where.any():
-                if data_too and distance(found[name], real_values(shadow)).error > _NOISY:
-                    return replay(sites, data_too=False)
-                worst = example(found[name][where], exact[name][where])
-                count = f"{int(where.sum()):,} of the {where.numel():,} numbers"
-                harm = f"That leaves {count} of {name} wholly wrong: {worst}."
-                return list(listener.suspects.values()), harm
-        return [], ""
-
-    suspects, harm = replay(None)
+    suspects, harm = _replay(replayer, found, exact, wrong, None)
     while len(suspects) > 1:
         half = len(suspects) // 2
-        earlier, _ = replay({suspect.site for suspect in suspects[:half]})
+        earlier, _ = _replay(replayer, found, exact, wrong, {suspect.site for suspect in suspects[:half]})
         suspects = earlier or suspects[half:]
     if not suspects:
         return None
     cause = suspects[0].cause
     return replace(suspects[0], cause=replace(cause, detail=f"{cause.detail} {harm}"), certain=True)
+
+
+def _replay(
+    replayer: Replayer,
+    found: NamedTensors,
+    exact: NamedTensors,
+    wrong: NamedTensors,
+    sites: Container[Site] | None,
+    *,
+    data_too: bool = True,
+) -> tuple[list[Suspect], str]:
+    """Return the operations that ruin values, among these sites, and what that does to the outputs."""
+    fmt = get_format(replayer.plan.row.result_dtype)
+    listener = _RuinListener(sites, data_too=data_too)
+    for name, shadow in replayer.shadows_of(wrong, listener).items():
+        where = wrong[name] & _reproduced(found[name], exact[name], real_values(shadow), fmt)
+        if where.any():
+            if data_too and distance(found[name], real_values(shadow)).error > _NOISY:
+                return _replay(replayer, found, exact, wrong, sites, data_too=False)
+            worst = example(found[name][where], exact[name][where])
+            count = f"{int(where.sum()):,} of the {where.numel():,} numbers"
+            harm = f"That leaves {count} of {name} wholly wrong: {worst}."
+            return list(listener.suspects.values()), harm
+    return [], ""
 
 
 def _stands_out(wrong: Tensor, found: Tensor, exact: Tensor, fmt: Format) -> bool:
