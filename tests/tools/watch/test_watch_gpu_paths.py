@@ -10,6 +10,7 @@ from watch_loops import Net, Root, everything, make_zero_row, only_finding, quie
 
 import precisionlab as pl
 from precisionlab_tools.watch import readback
+from precisionlab_tools.watch.step_file import replay_step
 
 pytestmark = quiet
 
@@ -44,6 +45,17 @@ def test_the_copy_of_the_weights_is_freed_at_each_exit_and_made_again(device):
             copy = weakref.ref(watch._follower.checker._copies._copies["last.weight"])
         assert copy() is None
     assert (only_finding(watch).step, only_finding(watch).op) == (3, "exp")
+
+
+def test_a_step_that_is_saved_after_the_next_pass_has_spoiled_the_model_still_replays(device, tmp_path):
+    model = seeded(Net, Root()).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with pl.watch(model, optimizer, wait=False, save=tmp_path / "late.step"):
+        train(model, optimizer, steps=4, bad_step=2, spoil=make_zero_row)
+    assert model.norm.running_mean.isnan().all()
+    replayed = replay_step(tmp_path / "late.step", Net(Root()).eval())
+    assert (replayed.step, replayed.module, replayed.op) == (2, "culprit", "sqrt backward")
+    assert replay_step(tmp_path / "late.step", Net(nn.Identity())) is None
 
 
 def test_statistics_that_the_failure_spoiled_are_not_blamed_after_eval(device):

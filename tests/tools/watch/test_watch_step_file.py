@@ -36,7 +36,8 @@ def test_a_saved_step_gives_the_same_finding_on_a_fresh_model(device, tmp_path, 
     replayed = replay_step(path, fresh)
     assert replayed == replace(finding, detail=replayed.detail, message=replayed.message)
     assert fresh.first.weight.equal(weight) and not fresh.training
-    assert all(tensor.isfinite().all() for key, tensor in load_file(path).items() if key.startswith("model."))
+    saved = load_file(path)
+    assert all(saved[f"model.{name}"].isfinite().all() for name, _ in fresh.named_parameters())
     assert replay_step(path, Net(nn.Identity())) is None
 
 
