@@ -1,11 +1,9 @@
 """The tables, figures, sentences and headlines that notebook 08 makes from its trials."""
 
-import gc
 import statistics
 from typing import Any
 
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 
 from precisionlab import record
@@ -14,6 +12,7 @@ from precisionlab.modes import MODES
 
 from . import data_parallel, training_figures
 from .cnn_trials import CnnBench, CnnTrial, trials_table
+from .garbage import free_unused_memory
 
 Trials = dict[tuple[str, str], CnnTrial]  # by the network and the configuration's name
 
@@ -173,8 +172,7 @@ class CnnFindings:
 
 def show_scaling(bench: CnnBench, gpus: int) -> None:
     """Train the first network in one process and in `gpus` of them, and show how well each mode scales."""
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_unused_memory()
     network = next(iter(bench.sides))
     scaling = pd.DataFrame(index=["fp32", "amp-fp16"])
     for processes in (1, gpus):

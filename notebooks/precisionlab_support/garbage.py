@@ -1,8 +1,16 @@
-"""Keeping Python's garbage collector from searching the millions of objects that torch and its compiler hold."""
+"""Choosing when garbage is collected, since torch and its compiler hold millions of objects to search through."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import torch
+
+
+def free_unused_memory() -> None:
+    """Collect garbage, and hand torch's cached blocks back to the GPU, so that new tensors leave no gaps in them."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def freeze_survivors() -> None:

@@ -75,6 +75,7 @@ def profile_optimizers(optimizers: Mapping[str, Optimizer], updates: Race, devic
     """Profile one update by each optimizer, and return a table of that beside the times in `updates`."""
     rows = {}
     for name, optimizer in optimizers.items():
+        optimizer.step()  # the first update sets up the state
         profile = profile_call(optimizer.step, device)
         rows[name] = {
             "ms": 1e3 * updates.timings[name].median,

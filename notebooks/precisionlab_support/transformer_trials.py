@@ -22,7 +22,8 @@ from precisionlab.modes import MODES
 from precisionlab.numerics.errors import relative_error
 from precisionlab_tools.shared.triton_support import triton_missing
 
-from .garbage import collector_paused, freeze_survivors
+from .garbage import collector_paused, free_unused_memory, freeze_survivors
+from .timeline import Timeline, recorded
 from .training import graphed, training_step, with_master_weights
 from .transformer import Translator, sentences
 
@@ -162,8 +163,14 @@ class TransformerBench:
         step = self.step(replace(configuration, graph=False), warm_up=1)  # the first step sets up Adam's state
         return profile_call(step, self.device)
 
+    def timeline(self, configuration: TransformerConfiguration) -> Timeline:
+        """Record when one step's kernels were launched, and when they ran on the GPU."""
+        free_unused_memory()
+        return recorded(self.step(configuration), self.device)
+
     def weights_with_gradients(self) -> list[Tensor]:
         """Return the weights of a new model, with random gradients for an optimizer to apply."""
+        free_unused_memory()
         weights: list[Tensor] = list(self.model(TransformerConfiguration("fp32")).parameters())
         for weight in weights:
             weight.grad = torch.randn_like(weight)
@@ -207,12 +214,15 @@ def notebook_bytes(width: int, layers: int, batch: int, length: int, device: tor
     """Estimate the most memory that notebook 10 holds at once."""
     tokens = batch * length
     weights = _weight_bytes(width, layers)
-    in_float32 = step_bytes(width, layers, tokens, mixed=False)
-    if device.type != "cuda":
-        in_float32 += tokens * width * layers * length // 2  # with dropout, a CPU's attention stores its weights
+    step = step_bytes(width, layers, tokens, mixed=False)
+    if device.type == "cuda":
+        # A graph cannot reuse the memory of its warm-up, and Adam's state keeps a part of that from being freed.
+        step += (step - 4 * weights) // 2
+    else:
+        step += tokens * width * layers * length // 2  # with dropout, a CPU's attention stores its weights
     # The optimizers share weights and gradients. Two hold Adam's moments, and one at a time needs temporaries.
-    beside_the_optimizers = step_bytes(width, layers, tokens, mixed=True) + 8 * weights
-    return weights + max(in_float32, beside_the_optimizers)  # the float32 gradient is kept throughout
+    optimizers = 8 * weights
+    return weights + max(step, optimizers)  # the float32 gradient is kept throughout
 
 
 def _weight_bytes(width: int, layers: int) -> int:

@@ -47,7 +47,7 @@ def test_which_training_configurations_run(stand_in, monkeypatch, card):
 def test_notebook_10_judges_only_with_its_full_batch(stand_in, recorded, card):
     stand_in(card)
     batch = transformer_trials.fitting_batch(512, 6, 64, 64, steps=25, seconds=0.25, device=CUDA)
-    assert batch == {"rtx4060": 32, "mig": 8}.get(card, 64)
+    assert batch == {"rtx4060": 32, "mig": 16}.get(card, 64)
     assert transformer_trials.notebook_bytes(512, 6, batch, 64, CUDA) < STAND_INS[card].usable_bytes
     assert transformer_trials.is_full_size(512, 6, 64 * batch, CUDA) == (batch == 64) == (not recorded("skip"))
 
