@@ -167,8 +167,12 @@ def claim_speed(number: int, speedup: Any, quoted: float | tuple[float, float], 
     test = f"{claims.SPEED_RULE} Here that is {band}."
     if speedup is None:
         claim(number, NOT_RUN, measured, test=test, **more)
-    else:
-        _claim_if_decided(number, claims.lies_within(_ends(speedup), low, high), measured, test=test, **more)
+        return
+    slowest, fastest = _ends(speedup)
+    passed = claims.lies_within((slowest, fastest), low, high)
+    if passed is None and slowest < fastest:
+        measured += f" The 95% interval is {slowest:.2f}× to {fastest:.2f}×."
+    _claim_if_decided(number, passed, measured, test=test, **more)
 
 
 def _claim_if_decided(number: int, passed: bool | None, measured: str, **more: str) -> None:
@@ -194,10 +198,12 @@ def interactive(markup: str, fallback: str) -> None:
 def skip(what: str, reason: str, *, shrunk_to: int | None = None) -> None:
     """Say that this host cannot run something, and why. `shrunk_to` is the smaller size that ran in its place."""
     if shrunk_to is None:
+        label = "Skipped"
         _stage("skip", what=what, reason=reason)
     else:
+        label = "Reduced"
         _stage("skip", what=what, reason=reason, shrunk_to=int(shrunk_to))
-    say(f"> **Skipped:** {escape_markdown(what)} ({escape_markdown(reason)}).")
+    say(f"> **{label}:** {escape_markdown(what)} ({escape_markdown(reason)}).")
 
 
 def _cell(value: Any) -> str:

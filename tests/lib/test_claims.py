@@ -55,3 +55,8 @@ def test_a_claim_that_depends_on_the_card_needs_its_name():
 def test_one_rule_judges_every_quoted_speed(recorded, speedup, quoted, verdict):
     record.claim_speed(19, speedup, quoted, "")
     assert recorded()["verdict"] == verdict and recorded()["test"].startswith(claims.SPEED_RULE)
+
+
+def test_an_undecided_speed_shows_the_interval_that_left_it_so(recorded):
+    record.claim_speed(19, Estimate(7.9, 7.2, 8.6), 6.0, "Ours has 7.9×.")
+    assert "interval is 7.20× to 8.60×" in recorded()["measured"]

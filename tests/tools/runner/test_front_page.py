@@ -92,6 +92,27 @@ def test_what_was_not_measured_is_said_and_a_speed_never_comes_without_a_word_on
         assert "Not measured in this run: matmul speed" in opening(page)
 
 
+@pytest.mark.parametrize("featured", [False, True])
+def test_a_shrunken_notebook_is_quoted_only_if_it_features_a_speed(featured):
+    skips = [{"what": "size 8192", "reason": "it would take too long", "shrunk_to": 4096}]
+    shrunken = entry({"accurate.fp64_sustained_speedup_4096": 9.5, "lm.prefill_speedup_bf16": 7.5}, skips=skips)
+    for headline in shrunken["headlines"]:
+        headline |= {"measures": "speed", "featured": featured}
+    run = manifest({"toy": shrunken})
+    assert ("accurate_matmul" in guide.advise(RunFacts(run))[-1].choice) == featured
+    for page in both_pages(run):
+        assert ("7.5×" in opening(page)) == featured
+        assert ("Measured only at a reduced size" in page.text) != featured
+
+
+@pytest.mark.parametrize(("key", "is_a_topic"), [("cnn.speedup_over_default", True), ("watch.overhead", False)])
+def test_the_opening_speaks_of_a_reduced_size_only_where_that_hid_a_topic(key, is_a_topic):
+    shrunken = entry({key: 2.0}, skips=[{"what": "batch 128", "reason": "no memory", "shrunk_to": 16}])
+    shrunken["headlines"][0] |= {"measures": "speed", "featured": False}
+    for page in both_pages(manifest({"toy": shrunken})):
+        assert ("or only at a reduced size" in opening(page)) == is_a_topic
+
+
 def test_a_run_of_the_last_notebooks_opens_with_their_findings_and_never_crowds_out_what_was_not_measured():
     blocks = {"blocks.kl_w_int8_row_fragile": 0.006, "blocks.kl_w_nvfp4_fragile": 0.5}
     values = blocks | {"accurate.fp64_sustained_speedup_8192": 1.2, "accurate.fp64_error_ratio_worst": 0.7}

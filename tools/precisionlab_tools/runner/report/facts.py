@@ -96,12 +96,12 @@ class RunFacts:
 
     def find(self, key: str) -> ShownHeadline | None:
         """Return the headline of this key, unless it is undersized. A key that ends in _N takes the largest size."""
-        quotable = [shown for shown in self.headlines if not shown.is_undersized]
-        if not key.endswith("_N"):
-            return next((shown for shown in quotable if shown.headline.key == key), None)
-        pattern = re.compile(re.escape(key.removesuffix("N")) + r"(\d{1,9})")
-        by_size = {int(size[1]): shown for shown in quotable if (size := pattern.fullmatch(shown.headline.key))}
-        return by_size[max(by_size)] if by_size else None
+        return _with_key(key, [shown for shown in self.headlines if not shown.is_undersized])
+
+    def has_undersized(self, keys: list[str]) -> bool:
+        """Tell whether `find` passes over a headline of any of these keys, because its notebook had to shrink."""
+        undersized = [shown for shown in self.headlines if shown.is_undersized]
+        return any(_with_key(key, undersized) for key in keys)
 
     def find_all(self, keys: list[str]) -> list[ShownHeadline]:
         """Return the headlines of those keys that the run recorded."""
@@ -133,6 +133,14 @@ class RunFacts:
 def has_number(notebook: str, number: str) -> bool:
     """Tell whether a notebook's name, such as 03_tf32, has this number in the suite."""
     return notebook.startswith(f"{number}_")
+
+
+def _with_key(key: str, headlines: list[ShownHeadline]) -> ShownHeadline | None:
+    if not key.endswith("_N"):
+        return next((shown for shown in headlines if shown.headline.key == key), None)
+    pattern = re.compile(re.escape(key.removesuffix("N")) + r"(\d{1,9})")
+    by_size = {int(size[1]): shown for shown in headlines if (size := pattern.fullmatch(shown.headline.key))}
+    return by_size[max(by_size)] if by_size else None
 
 
 def _capability(recorded: object) -> tuple[int, int]:

@@ -25,6 +25,7 @@ class Advice:
     remark: str  # where this run's numbers overrule or qualify the usual choice
     evidence_on: str  # the lower precision that the gains and errors belong to, if it is not the choice
     gains: list[ShownHeadline]
+    has_undersized_gains: bool  # which `gains` leaves out
     errors: list[ShownHeadline]
     links: list[SectionLink]
 
@@ -72,6 +73,7 @@ def _advice(work: dict[str, Any], device_class: DeviceClass, facts: RunFacts) ->
         remark=remark,
         evidence_on="" if chosen is usual else usual["choice"],
         gains=gains,
+        has_undersized_gains=facts.has_undersized(usual.get("gains", [])),
         errors=facts.find_all(usual.get("errors", [])),
         links=list(dict.fromkeys(links)),
     )

@@ -44,6 +44,7 @@ def introduce(facts: RunFacts) -> list[Sentence]:
     """Write a sentence on each of the first topics that the run measured, and end with what it did not measure."""
     sentences = []
     unmeasured = []
+    missing_keys = []
     for topic in wording.entries("introduction"):
         clauses = [clause for clause in topic["clauses"] if _applies(clause, facts)]
         if clauses:
@@ -52,9 +53,10 @@ def introduce(facts: RunFacts) -> list[Sentence]:
             sentences.append(_sentence(words, small_print, facts))
         elif "subject" in topic:
             unmeasured.append(topic["subject"])
+            missing_keys += [key for clause in topic["clauses"] for key in _keys(clause["text"])]
     if unmeasured:
-        how = " at full size" if any(shown.is_undersized for shown in facts.headlines) else ""
-        admission = _sentence(f"not measured{how} in this run: {'; '.join(unmeasured)}", [], facts)
+        how = ", or only at a reduced size" if facts.has_undersized(missing_keys) else ""
+        admission = _sentence(f"not measured in this run{how}: {'; '.join(unmeasured)}", [], facts)
         return [*sentences[: _MOST_SENTENCES - 1], admission]
     return sentences[:_MOST_SENTENCES]
 
