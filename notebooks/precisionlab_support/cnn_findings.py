@@ -84,6 +84,8 @@ class CnnFindings:
             f"The error of its logits is at most {self._errors[self.best].max():.2g}, "
             f"and the default's is at most {self._errors['default'].max():.2g}."
         )
+        if not self._has_tf32:
+            record.say("This device has no TF32, so the default is strict fp32. Any gap between those two is noise.")
 
     def show_search(self, unsearched: Trials, searched: Trials, over_fp32: Estimate) -> None:
         """Show what cuDNN's search gained."""

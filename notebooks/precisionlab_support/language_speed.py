@@ -126,7 +126,7 @@ def show_speeds(speeds: pd.DataFrame) -> None:
         said.append(f"Against TF32, it is {in_words(gain['prefill'][half] / gain['prefill']['tf32'])}.")
     said.append(f"Decode, against float32, is **{in_words(gain['decode'][half])}**, where the bytes predict 2×.")
     said.append(f"With both launched from Python, decode in {half} is {in_words(gain['decode from Python'][half])}.")
-    for mode, predicted in {"tf32": "no gain", "fp8": "4×"}.items():
+    for mode, predicted in {"tf32": "no gain", "fp8": "at most 4×"}.items():
         if mode in decoded_in_graph:
             said.append(f"In {mode}, decode is {in_words(gain['decode'][mode])}, where the bytes predict {predicted}.")
     record.say(" ".join(said))
@@ -156,7 +156,7 @@ def show_accumulator(
 
 
 def record_headlines(
-    timings: dict[str, PhaseTimings], accumulator_gain: Estimate | None, model: str, prompt: int
+    timings: dict[str, PhaseTimings], accumulator_gain: Estimate | None, model: str, prompt: int, *, featured: bool
 ) -> None:
     """Record what bf16 gains in each phase and what an fp16 accumulator gains in prefill, each with its error."""
     about: dict[str, Any] = {"measures": "speed", "unit": "×", "better": "higher"}
@@ -168,7 +168,8 @@ def record_headlines(
         options = {"baseline": "float32 with TF32 off", **about}
         with_error = f"{conditions}, logits off by {errors['bf16']:.1%}"
         gain = speedup(bf16.prefill, fp32.prefill)
-        record.headline("lm.prefill_speedup_bf16", gain, "Speed of prefill in bf16", conditions=with_error, **options)
+        label = "Speed of prefill in bf16"
+        record.headline("lm.prefill_speedup_bf16", gain, label, conditions=with_error, featured=featured, **options)
         if bf16.decode and fp32.decode:
             gain = speedup(bf16.decode, fp32.decode)
             error = relative_error(bf16.logits.cpu()[:, -1], fp32.logits.cpu()[:, -1])  # the last position is decode's

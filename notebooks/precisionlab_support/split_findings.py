@@ -78,12 +78,12 @@ def show_trade(trade: pd.DataFrame, size: int, tf32x3_tile: str, earlier_fp32_sp
     gain = speed / speed["fp32"]
     error_ratio = trade.error / trade.error["fp32"]
     title = (
-        "accurate_matmul makes one fp32 matmul from three in fp16, "
+        "accurate_matmul's split path makes one fp32 matmul from three in fp16, "
         f"with {gain['ours']:.1f}× the speed of fp32 and {error_ratio['ours']:.2f}× its error"
     )
     setting = f"{size} × {size} Gaussian matrices, timed in short bursts"
     fig = _trade_chart(title, setting, trade)
-    record.figure("speed_against_error", fig, lead=size >= 4096)
+    record.figure("speed_against_error", fig, lead=size >= 8192)
     record.say(
         f"Ours has **{speed['ours'] / speed['tf32x3']:.1f}×** the speed of tf32x3, whose best tile was {tf32x3_tile}, "
         f"and {speed['ours'] / speed['fp64']:.1f}× that of fp64, which is far more accurate than either. "
@@ -110,6 +110,8 @@ def _trade_chart(title: str, setting: str, trade: pd.DataFrame) -> Figure:
             label.set_color(plots.COLOURS["ours"])
         if name == "fp64 from int8":  # it is the leftmost dot, and fp64 lies just to its right
             label.set(text=f"accurate_matmul,\n{name}", position=(-4, 8), ha="left", va="bottom")
+            if named["TFLOP/s"][name] < named["TFLOP/s"]["fp64"]:
+                label.set(position=(-4, -8), va="top")
     ax.set(title=setting, xlabel="relative error (further left is more accurate)", ylabel="TFLOP/s (higher is faster)")
     return fig
 

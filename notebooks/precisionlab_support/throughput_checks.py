@@ -38,7 +38,10 @@ def show_timers(mode: str, device: torch.device) -> float | None:
     timers = compare_timers(mode, device)
     record.table("timers", timers)
     ratio = float((timers["ours, µs"] / timers["Triton, µs"]).median())
-    record.say(f"In the median, our timer reads **{ratio:.3f}×** what Triton's does.")
+    found = f"In the median, our timer reads **{ratio:.3f}×** what Triton's does."
+    if not 0.8 < ratio < 1.25:
+        found += " So this run's shortest timings are in doubt. Another job on the GPU can cause that."
+    record.say(found)
     return ratio
 
 

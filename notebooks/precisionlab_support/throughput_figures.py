@@ -35,7 +35,7 @@ def draw_modes(modes: pd.DataFrame, device_name: str) -> Figure:
 
 def draw_sizes(speeds: pd.DataFrame, errors: "pd.Series[float]", mode: str) -> Figure:
     """Draw each column of `speeds` against the matmul's size. The title is about `mode` at a small size."""
-    small = speeds.index[max(0, len(speeds) - 5)]
+    small = 512 if 512 in speeds.index[:-1] else speeds.index[0]  # the notebook's prediction is for 512
     title = f"At size {small}, {mode} reaches {speeds[mode][small] / speeds[mode].max():.0%} of its best speed"
     fig, ax = plots.chart(title, "M = N = K (in brackets: the error at the largest size)", "TFLOP/s", log="xy")
     for name, error in errors.items():

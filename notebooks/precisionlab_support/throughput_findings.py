@@ -92,7 +92,7 @@ class ThroughputFindings:
         if "tf32" in speeds:
             gain = speeds[half] / speeds["tf32"]
             remarks.append(f"Against tf32, which needs no change of dtype, it has {gain:.1f}× the speed.")
-        if self.fills_gpu and speeds["fp64"] > speeds["fp32"]:
+        if self.fills_gpu and speeds["fp64"] > speeds["fp32"] and hardware.has_tensor_cores(self.device, float64=True):
             remarks.append("fp64 beats fp32 because this card runs fp64 on tensor cores, where true fp32 never runs.")
         if self.fills_gpu and peaks:
             remarks += _shortfalls(table["% of peak"])
@@ -120,7 +120,7 @@ class ThroughputFindings:
                 f"A change of kernel closes {closed:.0%} of the gap to the peak, so that much was not the hardware's."
             )
         else:
-            found += "So it was the kernel, and not the hardware, that held int8 back."
+            found += "So these tensor cores can multiply int8 faster than PyTorch's kernel shows."
         record.say(found)
 
     def show_loads(self, main: pd.DataFrame, sustained: Race, on_zeros: Race) -> LoadEffects:

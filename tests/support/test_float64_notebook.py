@@ -65,6 +65,7 @@ def test_speeds_are_recorded_under_their_size_and_load(tmp_path, monkeypatch):
     headlines = {each["key"].removeprefix("accurate.fp64_"): each["value"] for each in records if "key" in each}
     wanted = {"tflops_1024": 100, "tflops_2048": 100, "speedup_2048": 2}
     assert headlines == pytest.approx(wanted | {"sustained_tflops_2048": 75, "sustained_speedup_2048": 1.5})
+    assert [each["key"] for each in records if each.get("featured")] == ["accurate.fp64_sustained_speedup_2048"]
     assert pd.read_csv(tmp_path / "tables/sizes.csv")["speed-up"].tolist() == pytest.approx([2, 2, 1.5])
 
 

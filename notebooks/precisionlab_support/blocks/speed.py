@@ -168,8 +168,8 @@ def show_matmuls(sweep: Sweep, copy_bytes_per_second: float) -> None:
         f"and a copy moved B = {text.number(copy_bytes_per_second / 1e12)} TB/s. "
         f"So we predicted that with two casts fp8 draws level at a size of "
         f"{2 * _CAST_BYTES * rate / copy_bytes_per_second:,.0f}. The table asks for more than that: a recipe "
-        f"*pays from* the size beyond which its whole interval stays above {LEAST_GAIN}×, and a dash means that no "
-        f"size did. With two casts, {paying}."
+        f"*pays from* a size if its whole interval is above {LEAST_GAIN}× there and at every larger size. A dash "
+        f"means that it does not pay at the largest size. With two casts, {paying}."
     )
 
 

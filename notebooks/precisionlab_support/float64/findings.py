@@ -80,7 +80,8 @@ def show_sizes(bursts: Mapping[int, Race], auto_paths: Mapping[int, str], sustai
     kept = {name: bursts[size].timings[name].median / timing.median for name, timing in sustained.timings.items()}
     outcome = "as predicted" if under_load.high < in_burst.low else "so the predicted drop does not show"
     record.say(
-        f"The gain {growth}. At {size}³, ours has {in_burst.value:.2f}× the speed of cuBLAS in a burst and "
+        f"Our speed relative to cuBLAS's {growth}. "
+        f"At {size}³, ours has {in_burst.value:.2f}× the speed of cuBLAS in a burst and "
         f"**{under_load.value:.2f}×** under a sustained load, {outcome}. "
         f"Under that load ours keeps {kept['ours']:.0%} of its speed, and cuBLAS {kept['cuBLAS']:.0%}."
     )
@@ -163,6 +164,7 @@ def record_speeds(bursts: Mapping[int, Race], sustained: Race, errors: Mapping[s
                 measures="speed",
                 unit="×",
                 better="higher",
+                featured=result is sustained and size >= 2048,
                 baseline="cuBLAS's float64",
                 conditions=conditions,
             )
