@@ -50,6 +50,14 @@ def test_a_grad_scaler_is_advised_for_any_row_with_loss_scaling(monkeypatch, lik
     assert ("and a GradScaler" in str(report)) == advised
 
 
+@pytest.mark.parametrize(
+    ("mode", "reason"), [("bf16", "No safe mode was measured"), ("w-int8", "no other mode was timed")]
+)
+def test_the_reason_for_staying_in_float32_says_whether_anything_was_timed(monkeypatch, mode, reason):
+    monkeypatch.setattr(CostMeter, "measure", lambda meter, plan: PlanCost(Estimate(0.5, 0.4, 0.6), 1))
+    assert reason in " ".join(str(pl.audit(mlp(), torch.randn(4, 32), mode)).split())
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_a_new_row_is_audited_labelled_printed_and_plotted(monkeypatch, device, training):
     row = replace(MODES["fp8"], name="fp6", operand_format=FORMATS["e3m2"], capability=None)

@@ -146,7 +146,8 @@ def _notes(results: dict[str, ModeResult]) -> list[str]:
     for size, modes in _modes_by_value(no_gain).items():
         notes.append(f"Padding to {size} gains nothing beyond noise in {modes}.")
     if untried:
-        notes.append(f"Padding might help in {', '.join(untried)}, but was not measured.")
+        modes = ", ".join(untried)
+        notes.append(f"Padding might help in {modes}, but was not measured. A CPU leaves that out for a slow shape.")
     return notes + _skip_notes(skipped)
 
 

@@ -54,7 +54,8 @@ def summary(audit: AuditResults) -> list[str]:
     if any(result.batches is not None for result in audit.outcomes):
         paragraphs.append(
             "The worst batch decides the verdict, and the findings are its own. The first table has the largest errors "
-            "and the mean of each metric. The second has 95% intervals for the means. Batches are counted from 0."
+            "and the mean of each metric. The second has 95% intervals for the means, which are very wide if the "
+            "batches are few. Batches are counted from 0."
         )
     elif any(result.perplexity_change is not None for result in audit.outcomes):
         paragraphs.append(
@@ -119,6 +120,8 @@ def _near_ties(audit: AuditResults) -> list[str]:
 def _recommendation(audit: AuditResults, plan: Plan) -> str:
     """Name the recommended mode, with what it needs and what it gains."""
     if plan == BASELINE:
+        if all(result.speedup is None for result in audit.outcomes if result.plan != BASELINE):
+            return f"Recommended: {plan.mode}, since no other mode was timed."
         return f"Recommended: {plan.mode}. No safe mode was measured to be over 5% faster, beyond the noise."
     advice = plan.mode
     if plan.kept:
