@@ -222,7 +222,11 @@ class TransformerFindings:
         step_ms = profiles.step_ms
         said = f"The law predicts {predicted_ms:.1f} ms for {self.mixed}, "
         said += f"and we measured **{step_ms[self.mixed]:.1f} ms**."
-        if self._on_gpu:
+        least_busy = profiles.busy[[self.baseline, self.mixed]].min()
+        if self._on_gpu and least_busy < 0.8:
+            said += f" The law does not apply here, since kernels fill only {least_busy:.0%} of a step in a graph."
+            said += " Another program may have been using the GPU, so treat this notebook's times as rough."
+        elif self._on_gpu:
             ceiling = step_ms[self.baseline] / untouched_ms
             said += f" Even if matmuls and attention took no time, the gain would be {ceiling:.1f}×."
             said += f" The eager step takes **{step_ms[self.amp]:.1f} ms**,"
