@@ -199,7 +199,7 @@ def record_speedups(size: int, sustained: Estimate, burst: Estimate, limits: str
         f"accurate.sustained_speedup_{size}",
         sustained,
         "Sustained speed-up of accurate_matmul's split path",
-        conditions=f"{size}³ under an unbroken load, normal data, {_LAYOUT}; {limits}",
+        conditions=f"{size}³ under a sustained load, normal data, {_LAYOUT}; {limits}",
         featured=size == 8192,
     )
     _record_speedup(

@@ -8,6 +8,9 @@
 // Thread blocks work in clusters of two, on tiles that lie one above the other and so need the same B. One fetches
 // B's high part and the other its low part, and each multicasts what it fetches to both.
 //
+// At 8192³ on an H100 it runs no faster with A's high part in registers, with a larger BAND, or with four
+// multiprocessors left idle so that the others all get equally many tiles.
+//
 // As in parts.py, a plain "block" is 64 consecutive values of k.
 
 constexpr int TILE = 128;
