@@ -19,7 +19,7 @@ FINDINGS = [
     (REFERENCE, "gemm.bf16_tflops", "A matmul in bf16"),
     (REFERENCE, "gemm.fp32_tflops", "A matmul in float32"),
     (REFERENCE, "tf32.speedup_4096", "Speed-up from TF32"),
-    (REFERENCE, "accurate.sustained_speedup_8192", "Speed-up at float32's accuracy, from two fp16 parts"),
+    (REFERENCE, "accurate.sustained_speedup_8192", "Speed-up at float32's accuracy, on the fp16 split path"),
     (REFERENCE, "accurate.fp64_sustained_speedup_8192", "Speed-up of a float64 matmul, from int8"),
     (REFERENCE, "cnn.speedup_over_default", "Speed-up of CNN training"),
     (REFERENCE, "transformer.amp_graph_speedup", "Speed-up of Transformer training"),
@@ -28,11 +28,11 @@ FINDINGS = [
     (REFERENCE, "lm.perplexity_change_bf16_fragile", "Perplexity change from bf16, fragile model"),
     (CPU_RUN, "blocks.kl_w_nvfp4", "KL divergence from NVFP4 weights, ordinary model"),
 ]
-# The error of each speed whose conditions do not state it.
+# The error of each speed whose conditions do not state it, and what that is the error of.
 ERRORS = {
-    "accurate.sustained_speedup_8192": "accurate.error_8192",
-    "cnn.speedup_over_default": "cnn.amp_error",
-    "transformer.amp_graph_speedup": "transformer.amp_gradient_error",
+    "accurate.sustained_speedup_8192": ("accurate.error_8192", "the result"),
+    "cnn.speedup_over_default": ("cnn.amp_error", "the untrained logits"),
+    "transformer.amp_graph_speedup": ("transformer.amp_gradient_error", "the first gradients"),
 }
 
 
@@ -49,8 +49,9 @@ def finding(folder: str, run: Manifest, key: str, title: str) -> list[str]:
     notebook, headline = found[key]
     conditions = [headline.conditions]
     if key in ERRORS:
-        _, error = found[ERRORS[key]]
-        conditions.append(f"relative error {error.value:.1e}")
+        error_key, subject = ERRORS[key]
+        _, error = found[error_key]
+        conditions.append(f"relative error {error.value:.1e} in {subject}")
     if headline.unit == "%":
         conditions.append(f"95% interval {text.number(headline.low)}% to {text.number(headline.high)}%")
     if headline.kind != "measured":
