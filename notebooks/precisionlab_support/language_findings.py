@@ -18,6 +18,7 @@ from precisionlab.modes import MODES
 from . import language_quality as quality
 from . import published
 from .language_quality import Readings
+from .result_kinds import kind_of_modes
 
 Texts = dict[tuple[str, str], Tensor]  # the generated tokens, a row for each prompt, by the model's label and the mode
 
@@ -72,8 +73,8 @@ class QualityStudy:
         return label != self.last_model and self.device.type == "cpu"
 
     def kind(self, *modes: str) -> record.Kind:
-        """Return "emulated" if the device emulates any of these modes, and otherwise "measured"."""
-        return "emulated" if any(MODES[mode].emulated_on(self.device) for mode in modes) else "measured"
+        """Return the kind of a result in these modes, on the study's device."""
+        return kind_of_modes(modes, self.device)
 
     def show_divergence(self, readings: Readings) -> None:
         """Draw each model's divergence in each mode, and name the modes that were left out."""

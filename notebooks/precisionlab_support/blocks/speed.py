@@ -17,6 +17,7 @@ from precisionlab.errors import first_line
 from precisionlab.modes import get_mode
 from precisionlab.modes.matmul import mode_matmul, prepare_pair, run_kernel
 from precisionlab.numerics.quantization import quantize
+from precisionlab_support.result_kinds import kind_of_modes
 from precisionlab_tools.gemm import casts
 from precisionlab_tools.gemm.fused_casts import fused_casts_missing
 from precisionlab_tools.gemm.measuring import LEAST_GAIN
@@ -177,10 +178,9 @@ def show_emulated_errors(recipes: Sequence[str], size: int, device: torch.device
     """Tabulate the errors of the recipes that were not timed."""
     a, b = (matrix.float() for matrix in _operands(size, device))
     errors = {recipe: operations.matmul_error(mode_matmul(a, b, recipe), a, b) for recipe in recipes}
-    kinds = {get_mode(recipe).emulated_on(device) for recipe in recipes}
     if errors:
         table = pd.DataFrame({"recipe": list(errors), f"error at {size}³": list(errors.values())})
-        record.table("fp8_errors", table, kind="emulated" if any(kinds) else "measured")
+        record.table("fp8_errors", table, kind=kind_of_modes(recipes, device))
 
 
 def record_matmul_headlines(sweep: Sweep) -> None:
