@@ -125,7 +125,8 @@ def show_speeds(speeds: pd.DataFrame) -> None:
     if "tf32" in speeds.index:
         said.append(f"Against TF32, it is {in_words(gain['prefill'][half] / gain['prefill']['tf32'])}.")
     said.append(f"Decode, against float32, is **{in_words(gain['decode'][half])}**, where the bytes predict 2×.")
-    said.append(f"With both launched from Python, decode in {half} is {in_words(gain['decode from Python'][half])}.")
+    from_python = gain["decode from Python"][half]
+    said.append(f"From Python, {half} decodes at {from_python:.1f}× float32's rate, which varies with the host.")
     for mode, predicted in {"tf32": "no gain", "fp8": "at most 4×"}.items():
         if mode in decoded_in_graph:
             said.append(f"In {mode}, decode is {in_words(gain['decode'][mode])}, where the bytes predict {predicted}.")

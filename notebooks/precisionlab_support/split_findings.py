@@ -23,7 +23,8 @@ _record_speedup = partial(record.headline, measures="speed", unit="×", better="
 def show_lengths(sweep: pd.DataFrame, kind: record.Kind) -> None:
     """Draw the errors by kind of data and K, and say where float32 is the more accurate."""
     record.table("lengths", sweep.rename_axis(["data", "K"]), kind=kind, show=False)
-    longest = sweep.index.get_level_values(1).max()
+    lengths = sweep.index.get_level_values(1)
+    longest = lengths.max()
     cure = (sweep["three library calls"] / sweep["promoted every 64"])["positive", longest]
     title = f"At K = {longest} on positive data, the three library calls have {cure:.0f}× the error of promoted sums"
     promoted_style = {"color": plots.series_colours(4)[3], "marker": "o", "markeredgecolor": plots.COLOURS["ours"]}
@@ -40,7 +41,8 @@ def show_lengths(sweep: pd.DataFrame, kind: record.Kind) -> None:
         finding = "Here float32 is still the more accurate at the longest K, on at least one kind of data. "
         finding += "A library that keeps many short sums side by side, as a CPU's does, loses little in its additions."
     else:
-        finding = f"Beyond K = **{last_win}**, the promoted split is more accurate than float32 on both kinds of data."
+        crossover = lengths[lengths > last_win].min()
+        finding = f"From K = **{crossover}**, the promoted split is more accurate than float32 on both kinds of data."
     record.say(f"{finding} `pl.accurate_matmul` leaves sums of under {LEAST_K} terms to float32.")
 
 
@@ -146,7 +148,7 @@ def record_shapes(large: pd.DataFrame, speedups: Mapping[str, Estimate], small: 
         speedups[worst],
         "Worst speed-up of accurate_matmul on a large shape, with its launches",
         conditions=f"{worst}; the worst of {len(large)} fixed shapes, on which float32 took at least "
-        f"{large['fp32, µs'].min():.0f} µs; in a burst, normal data",
+        f"{large['fp32, µs'].min():.0f} µs; in a burst, normal data; it depends on the host",
     )
     record.headline(
         "accurate.added_microseconds",

@@ -61,7 +61,7 @@ def show_steps(steps: pd.DataFrame, size: int) -> None:
     multiplying = steps["ms"]["multiply"]
     record.say(
         f"The int8 matmuls alone would give {1e3 * _tflop(size) / multiplying:.3g} TFLOP/s of float64. "
-        f"The other steps take **{1 - multiplying / steps['ms'].sum():.0%}** of the time."
+        f"The other steps take **{1 - multiplying / steps['ms'].sum():.0%}** of the kernels' time."
     )
 
 
